@@ -14,6 +14,7 @@ from pathlib import Path
 
 from edgeq.files import write_atomically
 from edgeq.ota.broker import Broker
+from edgeq.ota.link import LARGEST_PACKET
 from edgeq.ota.names import Topics
 
 SERVER = "_server"  # no device can be called this
@@ -90,7 +91,7 @@ def write_mosquitto_files(folder: Path, topics: Topics, broker: Broker) -> None:
         "allow_anonymous false",
         f"password_file {folder / 'passwords'}",
         f"acl_file {folder / 'acl'}",
-        "max_packet_size 65536",
+        f"max_packet_size {LARGEST_PACKET}",
         "max_queued_messages 100000",
         "set_tcp_nodelay true",
         f"listener {broker.port} {broker.host if broker.local else ''}".rstrip(),

@@ -13,15 +13,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from amqtt.adapters import StreamReaderAdapter, StreamWriterAdapter
 from amqtt.broker import Broker as Amqtt
 from amqtt.contexts import Action
 from amqtt.errors import BrokerError
+from amqtt.mqtt.packet import MQTTFixedHeader
 from amqtt.plugins.base import BaseAuthPlugin, BaseTopicPlugin
 from paho.mqtt.client import topic_matches_sub
 
 from edgeq.errors import UsageError
 from edgeq.fleet.access import SERVER, Passwords, device_topics, password_matches, server_topics
 from edgeq.ota.broker import Broker
+from edgeq.ota.link import LARGEST_PACKET
 from edgeq.ota.names import Topics
 
 
@@ -74,6 +77,33 @@ class Doorman(BaseAuthPlugin, BaseTopicPlugin):  # type: ignore[misc]
         return self._known
 
 
+class _PacketReader(StreamReaderAdapter):  # type: ignore[misc]
+    """Hangs up on an oversized packet, as Mosquitto does. amqtt would gather up to 256 MB."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        super().__init__(reader)
+        self._stream, self._transport, self._unread = reader, writer.transport, bytearray()
+
+    async def read(self, n: int = -1) -> bytes:
+        if n and not self._unread and not self._transport.is_closing():
+            header = await MQTTFixedHeader.from_stream(self._stream)
+            if header and header.remaining_length <= LARGEST_PACKET:
+                body = await self._stream.readexactly(header.remaining_length)
+                self._unread += header.to_bytes() + body
+            else:
+                self._transport.abort()
+        data, self._unread[:n] = bytes(self._unread[:n]), b""
+        return data
+
+
+class _Broker(Amqtt):  # type: ignore[misc]
+    async def stream_connected(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, listener_name: str
+    ) -> None:
+        packets = _PacketReader(reader, writer)
+        await self.external_connected(packets, StreamWriterAdapter(writer), listener_name)
+
+
 def listener_config(address: Broker, access: tuple[Path, str] | None) -> dict[str, Any]:
     """`access` is the fleet's folder and id. Without it, anyone on loopback may do anything."""
     host = address.host if address.local else "0.0.0.0"
@@ -98,7 +128,7 @@ def embedded_broker(address: Broker, access: tuple[Path, str] | None) -> Iterato
         logging.getLogger(name).setLevel(logging.CRITICAL)
 
     async def start() -> Any:
-        broker = Amqtt(listener_config(address, access))
+        broker = _Broker(listener_config(address, access))
         await broker.start()
         return broker
 

@@ -2,9 +2,10 @@
 broker. Everything here is on loopback."""
 
 import queue
+import socket
 import stat
 import tomllib
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import msgspec
@@ -17,7 +18,7 @@ from edgeq.ota import messages as m
 from edgeq.ota.broker import Broker
 from edgeq.ota.enrolment import Enrolment
 from edgeq.ota.errors import Unreachable
-from edgeq.ota.link import Link, try_broker
+from edgeq.ota.link import LARGEST_PACKET, Link, try_broker
 from edgeq.ota.names import Topics
 from tests.support.broker import LocalBroker, eventually, needs_mosquitto
 from tests.support.fleet import LocalFleet
@@ -73,6 +74,27 @@ def test_a_device_is_kept_to_its_own_topics(site):
         link.stop(), prying.stop()
     assert list(site.fleet.devices()) == ["pi-0"]
     assert b"forged" not in payloads and topics.down("pi-0") not in overheard
+
+
+def test_the_broker_hangs_up_on_an_oversized_packet_without_waiting_for_it(site):
+    login, connections = site.logins["pi-1"], []
+    with socket.create_connection((login.host, login.port), timeout=10) as plain:
+        stranger = (
+            login.tls_context().wrap_socket(plain, server_hostname=login.host)
+            if login.tls
+            else plain
+        )
+        with stranger, suppress(ConnectionResetError):
+            stranger.sendall(b"\x10\xff\xff\xff\x7f")  # the start of a CONNECT of 256 MB
+            assert stranger.recv(1) == b""
+
+    link = Link(login, "a", on_connect=lambda: connections.append(None))
+    link.start()
+    try:
+        eventually(lambda: link.publish(site.topics.up("pi-1"), bytes(LARGEST_PACKET + 1)))
+        eventually(lambda: len(connections) == 2, 10)
+    finally:
+        link.stop()
 
 
 def test_a_wrong_or_revoked_login_is_turned_away(site):

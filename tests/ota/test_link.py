@@ -9,7 +9,7 @@ from edgeq.fleet.provision import free_port
 from edgeq.ota.broker import Broker
 from edgeq.ota.errors import Unreachable
 from edgeq.ota.link import Link, try_broker
-from tests.support.broker import broker, eventually  # noqa: F401
+from tests.support.broker import USES_MOSQUITTO, broker, eventually  # noqa: F401
 
 pytestmark = pytest.mark.broker
 
@@ -65,6 +65,7 @@ def test_stopping_sends_what_is_queued_and_then_the_will(connect):
     assert [heard.get(timeout=30) for _ in range(2)] == [b"last words", b"goodbye"]
 
 
+@pytest.mark.skipif(not USES_MOSQUITTO, reason="the embedded broker passes no such message on")
 def test_an_oversized_message_is_skipped_even_if_it_is_retained(connect):
     (link, heard), (sender, _) = connect("t"), connect()
     sender.publish("t", bytes(3 << 20), retain=True)
