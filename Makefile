@@ -38,7 +38,7 @@ cluster: $(READY) ## a rollout through three NATS nodes while one is killed; nee
 	$(PY) -m benchmarks.cluster $(ARGS)
 
 soak: $(READY) ## 500 updates under random faults
-	$(PY) -m tests.agent.soak --updates 500
+	$(PY) -m tests.agent.soak --updates 500 $(ARGS)
 
 fuzz: $(READY) ## 100,000 mutated models through the reader, check and lowering
 	$(PY) -m tests.preflight.fuzz --count 100000

@@ -192,7 +192,7 @@ def _sole_agent(folder: Path) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UsageError(f"another agent is using {folder}. Give each its own.") from None
-        with suppress(PermissionError):
+        with suppress(OSError):  # it may not be ours to read, or the disk may be failing
             sync_folder(folder.parent)
         yield
     finally:

@@ -43,6 +43,9 @@ def reason_for(error: Exception) -> Reason:
     if isinstance(error, OSError):
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             return Reason("disk-full", "the disk is full. Free some space on the board.")
+        if error.errno == errno.EROFS:
+            text = "the disk is read-only, as after errors. Reboot; if it recurs, replace the disk."
+            return Reason("read-only", text)
         return Reason("system", str(error)[:_LONGEST_TEXT])
     return Reason(getattr(error, "code", type(error).__name__.lower()), str(error)[:_LONGEST_TEXT])
 

@@ -4,6 +4,7 @@ Replacing state.json is the switch from one release to the next. Everything that
 already synced in the store, so a power cut leaves the old release or the new one.
 """
 
+import errno
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +16,7 @@ from msgspec import Struct
 from edgeq.agent.faults import reason_for
 from edgeq.agent.record import Record
 from edgeq.errors import UsageError
-from edgeq.files import write_atomically
+from edgeq.files import discard, write_atomically
 from edgeq.ota.errors import Malformed, TooNew, Untrusted
 from edgeq.ota.messages import Reason
 from edgeq.ota.names import Name
@@ -24,6 +25,7 @@ from edgeq.ota.release import require_format
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+_DISK_ERRORS = (errno.EIO, errno.EBADMSG, errno.EUCLEAN)  # a bad sector, checksum or inode
 
 _T = TypeVar("_T")
 
@@ -36,7 +38,7 @@ class DurableFile:
         self.problem: Reason | None = None  # why the last write has not reached the disk
         self._unwritten: bytes | None = None
         for leftover in path.parent.glob(".*.tmp"):
-            leftover.unlink(missing_ok=True)
+            discard(leftover)
 
     def read(self, decode: Callable[[bytes], _T]) -> _T | None:
         try:
@@ -45,7 +47,9 @@ class DurableFile:
             return None
         except TooNew as error:
             raise UsageError(f"{self.path}: {error}") from None
-        except (Malformed, Untrusted, UnicodeError, msgspec.DecodeError) as error:
+        except (Malformed, Untrusted, UnicodeError, msgspec.DecodeError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in _DISK_ERRORS:
+                raise
             log.error("%s is damaged, so it is rebuilt from the plan: %s", self.path, error)
             return None
 

@@ -148,7 +148,7 @@ class Downloader:
 
     def source(self, blob: Blob) -> Delta | None:
         """The smallest delta whose base the board has, unless the whole file is nearer to done."""
-        usable = [d for d in blob.deltas if d.base is None or self._store.path(d.base).exists()]
+        usable = [d for d in blob.deltas if d.base is None or self._store.has(d.base)]
         ways: list[Blob | Delta] = [blob, *usable]
         best = min(ways, key=lambda each: each.size - self._store.held(each.sha256))
         return best if isinstance(best, Delta) else None

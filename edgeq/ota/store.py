@@ -6,6 +6,7 @@
 A running model may have its file mapped, so a file is only ever renamed into place or unlinked.
 """
 
+import errno
 import hashlib
 import os
 import shutil
@@ -15,12 +16,13 @@ from io import BufferedRandom
 from pathlib import Path
 
 from edgeq.errors import Inconclusive
-from edgeq.files import size_text, sync_folder
+from edgeq.files import discard, size_text, sync_folder
 from edgeq.ota.errors import Malformed
 
 RESERVE = 16_000_000  # bytes of disk left for state, reports and the rest of the system
 MOST_SPARE_ENTRIES = 64
 _WRITE_BEHIND = 2 << 20
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # these say nothing about a file
 
 
 class NoSpace(Inconclusive):
@@ -63,17 +65,25 @@ class Store:
         self._areas = self._files, self._partial = folder / "files", folder / "partial"
         for area in self._areas:
             area.mkdir(parents=True, exist_ok=True)
-        sync_folder(folder)
+        with suppress(OSError):  # a failing disk may still be read from
+            sync_folder(folder)
 
     def path(self, sha256: str) -> Path:
         return self._files / sha256
 
+    def has(self, sha256: str) -> bool:
+        return os.access(self.path(sha256), os.F_OK)  # Path.exists raises on a failing disk
+
     def intact(self, sha256: str) -> bool:
         """Whether the file is here and still right. A damaged one is removed."""
-        with suppress(OSError), self.path(sha256).open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() == sha256:
-                return True
-        self.path(sha256).unlink(missing_ok=True)
+        try:
+            with self.path(sha256).open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() == sha256:
+                    return True
+        except OSError as error:
+            if error.errno in _SHORTAGES:
+                raise
+        self.remove(sha256)
         return False
 
     def read(self, sha256: str) -> bytes:
@@ -101,7 +111,7 @@ class Store:
             with self._arriving(scratch, sha256):
                 pass
         finally:
-            scratch.unlink(missing_ok=True)
+            discard(scratch)
 
     def free(self) -> int:
         return shutil.disk_usage(self._files).free
@@ -117,7 +127,7 @@ class Store:
         ):
             entry = spare.pop(0)
             excess -= sizes[entry]
-            entry.unlink(missing_ok=True)
+            discard(entry)
         if needed and (free := self.free()) < needed + RESERVE:
             raise NoSpace(
                 f"the disk is full: the release needs {size_text(needed)} and {size_text(RESERVE)} "
@@ -130,7 +140,7 @@ class Store:
             os.utime(self.path(sha256))
 
     def remove(self, sha256: str) -> None:
-        self.path(sha256).unlink(missing_ok=True)
+        discard(self.path(sha256))
 
     @contextmanager
     def _arriving(self, path: Path, sha256: str) -> Iterator[Incoming]:
@@ -148,12 +158,12 @@ class Store:
 def _size(entry: Path) -> int:
     try:
         return entry.stat().st_size
-    except FileNotFoundError:
+    except OSError:
         return 0
 
 
 def _modified(entry: Path) -> float:
     try:
         return entry.stat().st_mtime
-    except FileNotFoundError:
+    except OSError:
         return 0.0

@@ -4,12 +4,13 @@ Two boards follow one fleet through a network that drops, repeats, reorders and 
 During each update something else may happen: a process is killed, the broker or the server
 restarts, a disk fills, a stored file is damaged. One agent is never killed, so that its memory can
 be watched. Apps call both boards all the while. The soak fails if a release answers that should
-not, if a board does not reach the plan by itself, or if that agent grows.
+not, if a board does not reach the plan or mend its files by itself, or if that agent grows.
 """
 
 import argparse
 import collections
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -40,8 +41,8 @@ class Soak:
         self.shaky = LocalAgent(fleet, "shaky", disk=disk, **settings).start()
         self.agents = [self.steady, self.shaky]
         self.good, self.allowed = None, set()
-        # While a release's damaged file is fetched again, the proven release before it stands in.
-        self.before, self.damaged, self.stand_ins = None, set(), {}
+        # The release before may stand in on a board until its files are seen to be whole again.
+        self.before, self.damaged = None, set()
         self.wrong_answers, self.counts = [], collections.Counter()
         self.sizes, self.descriptors = [], []
 
@@ -54,6 +55,7 @@ class Soak:
             app.start()
         mishaps = [self.kill_agent, self.kill_agent, self.kill_child, self.restart_broker]
         mishaps += [self.restart_server, self.fill_disk, self.damage_file, None, None]
+        mishaps += [self.damage_served_files_and_kill_agent]
         try:
             for number in range(1, updates + 1):
                 self.update(number, [], self.chance.choice(mishaps))
@@ -72,7 +74,6 @@ class Soak:
         bulk = self.chance.choice([0, 200_000, 900_000])
         model = write_numbered(self.fleet.home, number, wrong=bad, bulk=bulk)
         self.allowed = self.allowed if bad else self.allowed | {number}
-        self.damaged = set()
         self.fleet.deploy(model, *flags, "--probation", "0.3s", wait=False)
         model.unlink()
         if mishap:
@@ -89,8 +90,12 @@ class Soak:
         self.counts[f"rollouts {rollout['state']}"] += 1
         self.until(self.settled)
         self.allowed = {self.good}
-        if self.good == number:
-            self.stand_ins = dict.fromkeys(self.damaged, self.before)
+        for agent in self.damaged:
+            # Damage need not be noticed until the board next looks at a release.
+            looked = (agent.reported()["update"] or agent.reported())["release"] == number + 1
+            if looked and mishap not in (self.damage_file, self.damage_served_files_and_kill_agent):
+                self.until(agent.whole)
+        self.damaged = {agent for agent in self.damaged if not agent.whole()}
 
     def newest_rollout(self):
         return self.fleet.status()["rollouts"][0]
@@ -111,9 +116,9 @@ class Soak:
         return eventually(condition, STUCK_AFTER, stuck)
 
     def call(self, agent, stop):
-        runner = agent.connect(timeout=STUCK_AFTER)
+        runner, labels = agent.connect(timeout=STUCK_AFTER), itertools.cycle(range(4))
         while not stop.wait(0.02):
-            label, allowed = self.chance.randrange(4), self.allowed
+            label, allowed, stand_ins = next(labels), self.allowed, self.stand_ins(agent)
             try:
                 outputs = runner.run(sample(label))
             except edgeq.EdgeqError as error:
@@ -121,11 +126,14 @@ class Soak:
                 return
             self.counts["calls"] += 1
             number, allowed = number_of(outputs), allowed | self.allowed
-            if number not in allowed and number == self.stand_ins.get(agent.id):
+            if number not in allowed and number in stand_ins | self.stand_ins(agent):
                 self.counts["calls answered by the release before a damaged one"] += 1
                 allowed = {number}
             if number not in allowed or outputs[0].argmax() != label:
                 self.wrong_answers.append(f"{agent.id}: {number} answered, and not {allowed}")
+
+    def stand_ins(self, agent):
+        return {self.before} if agent in self.damaged else set()
 
     def measure(self):
         process = Path(f"/proc/{self.steady.process.pid}")
@@ -160,11 +168,18 @@ class Soak:
 
     def damage_file(self):
         agent = self.chance.choice(self.agents)
-        self.damaged.add(agent.id)
-        self.stand_ins[agent.id] = self.before
         files = sorted((agent.folder / "store").glob("*/*"))
-        with contextlib.suppress(FileNotFoundError), self.chance.choice(files).open("r+b") as file:
-            file.write(b"rot")
+        self.damage(agent, [self.chance.choice(files)])
+
+    def damage_served_files_and_kill_agent(self):
+        self.damage(self.shaky, self.shaky.served_files())
+        self.kill_agent()
+
+    def damage(self, agent, files):
+        self.damaged = self.damaged | {agent}
+        for path in files:
+            with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+                file.write(b"rot")
 
 
 def main():

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from hashlib import sha256
 
 import pytest
 
@@ -93,33 +92,14 @@ def test_an_examiner_that_keeps_dying_is_the_releases_fault(agent):
     assert agent.number() == 1
 
 
-def test_the_release_before_stands_in_until_damaged_files_are_fetched_again(fleet, agent):
+def test_one_crash_while_a_proven_release_loads_does_not_bring_back_the_one_before(agent):
     agent.deploy(2)
     agent.kill()
-    fleet.stop_server()
-    files = agent.folder / "store" / "files"
-    model = (fleet.home / "model-2.tflite").read_bytes()
-    (files / sha256(model).hexdigest()).write_bytes(model[:-1] + b"?")
     agent.start()
-    assert agent.until(agent.number) == 1
-    fleet.start_server()
-    agent.until(lambda: agent.number() == 2)
-
-    agent.kill()
-    for file in (*files.iterdir(), agent.folder / "trust.json", agent.folder / "state.json"):
-        file.write_bytes(b"\xff" + file.read_bytes()[1:])
-    agent.start()
+    while not (workers := agent.workers()):  # no pause, so that it has no time to load
+        assert agent.process.poll() is None
+    os.kill(*workers, signal.SIGKILL)
     assert agent.until(agent.number) == 2
-
-
-def test_accuracy_is_measured_again_and_files_are_mended_on_the_way(fleet, agent):
-    model = (fleet.home / "model-1.tflite").read_bytes()
-    stored = agent.folder / "store" / "files" / sha256(model).hexdigest()
-    state = (agent.folder / "state.json").read_text()
-    stored.write_bytes(b"rot")
-    agent.reload(retest_hours=0.0003)
-    agent.until(lambda: (agent.folder / "state.json").read_text() != state)
-    assert stored.read_bytes() == model and agent.reported()["accuracy"] == 1
 
 
 @needs_mounts
@@ -142,6 +122,30 @@ def test_a_full_disk_shows_in_status_and_heals(fleet):
             disk.empty()
             agent.until(lambda: agent.number() == 3)
         assert numbers == [1, 3]
+        agent.kill()
+
+
+@needs_mounts
+def test_a_disk_that_has_turned_read_only_stops_installs_but_not_inference(fleet):
+    with SmallDisk(fleet.home / "pi", 32) as disk:
+        settings = {"socket": str(fleet.home / "pi.sock"), "report_seconds": 0.2}
+        agent = LocalAgent(fleet, disk=disk, backend="numpy", **settings).start()
+        fleet.await_online(1)
+        agent.deploy(1, *gate_flags(fleet.home))
+        agent.kill()
+        for litter in (".half-written.tmp", "spool.db", "store/partial/old"):
+            (agent.folder / litter).write_bytes(b"litter" * 1000)
+        disk.remount("ro")
+        agent.configure(backend="numpy", store_mb=0.001, retest_hours=0.0001, **settings)
+        agent.start()
+        assert agent.until(agent.number, 15) == 1
+        with agent.called() as numbers:
+            agent.until(lambda: "read-only" in problems(agent), 15)
+            agent.deploy(2, wait=False)
+            assert "read-only" in agent.await_phase("waiting")["reasons"][0][1]
+            disk.remount("rw")
+            agent.until(lambda: agent.number() == 2)
+        assert numbers == [1, 2] and "Traceback" not in agent.log()
         agent.kill()
 
 

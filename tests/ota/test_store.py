@@ -1,4 +1,5 @@
 import os
+import resource
 from hashlib import sha256
 
 import pytest
@@ -49,6 +50,17 @@ def test_damage_on_disk_is_noticed(store):
         store.read(digest)
     assert not store.intact(digest)
     assert store.held(digest) == 0
+
+
+def test_a_file_is_not_taken_for_damaged_because_descriptors_ran_out(store):
+    digest, limits = add(store, b"weights"), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        with pytest.raises(OSError, match="Too many open files"):
+            store.intact(digest)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert store.intact(digest)
 
 
 def test_the_oldest_go_first_and_what_must_be_kept_never_does(store):

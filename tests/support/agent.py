@@ -1,11 +1,14 @@
 """One real agent of a `LocalFleet`, with its own settings, and ways to look at it."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
 
 import pytest
 
@@ -21,7 +24,8 @@ class LocalAgent:
         self.fleet, self.id, self._url, self.environment = fleet, id, url, environment or {}
         self._prefix = disk.prefix if disk else []
         self.folder = disk.inside if disk else fleet.home / id
-        self.socket, self.config = self.folder / "edgeq.sock", fleet.home / f"{id}.toml"
+        self.socket = Path(settings.get("socket", self.folder / "edgeq.sock"))
+        self.config = fleet.home / f"{id}.toml"
         self.configure(**settings)
 
     def configure(self, **settings):
@@ -106,6 +110,20 @@ class LocalAgent:
     def reported(self, name="fashion"):
         """What `status` shows of a model on this device."""
         return self.fleet.devices().get(self.id, {}).get("models", {}).get(name, {})
+
+    def served(self, name="fashion"):
+        """What state.json says is served."""
+        return json.loads((self.folder / "state.json").read_text())["models"][name]["serving"]
+
+    def served_files(self):
+        return [self.folder / "store" / "files" / digest for digest in self.served()["files"]]
+
+    def whole(self):
+        """Whether a reboot with no network would find all of the served release."""
+        try:
+            return all(sha256(f.read_bytes()).hexdigest() == f.name for f in self.served_files())
+        except FileNotFoundError:
+            return False
 
     def until(self, condition, seconds=60):
         return eventually(condition, seconds, self.fleet.logs)

@@ -35,7 +35,12 @@ class SmallDisk:
         assert self._holder.stdout.readline(), "cannot mount"
         pid = self._holder.pid
         self.prefix = ["nsenter", f"--target={pid}", "--user", "--mount", "--preserve-credentials"]
-        self.inside = Path(f"/proc/{pid}/root{folder}")
+        self._folder, self.inside = folder, Path(f"/proc/{pid}/root{folder}")
+
+    def remount(self, mode):
+        subprocess.run(
+            [*self.prefix, "mount", "-o", f"remount,bind,{mode}", self._folder], check=True
+        )
 
     def fill(self):
         with contextlib.suppress(OSError), (self.inside / "filler").open("ab", 0) as filler:

@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from edgeq.errors import UsageError
+from edgeq.files import discard
 from edgeq.ota.errors import newer_format
 from edgeq.ota.messages import LARGEST_MESSAGE, Report
 
@@ -111,7 +112,7 @@ class Spool:
                 self._database.close()
             self._database, self._any_on_disk = None, False
             for file in self._path.parent.glob(f"{self._path.name}*"):
-                file.unlink()
+                discard(file)
 
 
 _DROP_OLDEST = (

@@ -11,6 +11,7 @@ import logging
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from edgeq.agent.board import Board
@@ -33,7 +34,7 @@ class Setback(NamedTuple):
     failures: int
     retry_at: float
     reason: Reason
-    loads: bool  # it failed later, or for want of its device; so no other release stands in
+    unloadable: bool  # so another release may stand in
 
 
 class Service:
@@ -100,11 +101,22 @@ class Service:
                 self._prepared[installed.prepared] = None
         return self._prepared[installed.prepared]
 
+    async def verify_files(self) -> None:
+        """A worker answers from memory, so damage on disk would otherwise wait for a reboot."""
+        serving = self._ledger[self.name].serving
+        for file in serving.files if serving else ():
+            with suppress(OSError):  # the work that follows meets the same trouble, and reports it
+                if not await asyncio.to_thread(self._board.store.intact, file):
+                    log.error("%s: the stored file %.12s is damaged or gone", self.name, file)
+                    self._changed()
+
     @property
     def damaged(self) -> bool:
+        """Whoever finds a file damaged removes it, so one that is gone counts too."""
         serving = self._ledger[self.name].serving
         return serving is not None and (
             self.prepared(serving) is None
+            or not all(map(self._board.store.has, serving.files))
             or any(setback.reason.code == DAMAGED for _, setback in self._own_setbacks())
         )
 
@@ -154,7 +166,7 @@ class Service:
         if self.slot and (fault := self.slot.fault):
             placement = self.slot.placement
             await self._use(None)
-            self._failed(placement, fault, loads=True)
+            self._failed(placement, fault, loading=False)
             return 0
         record, now = self._ledger[self.name], time.monotonic()
         if record.serving is None:
@@ -208,7 +220,7 @@ class Service:
         own, before = self._placements(record.serving), self._placements(record.previous)
         keys = {placement.key for placement in (*own, *before)}
         self._setbacks = {key: kept for key, kept in self._setbacks.items() if key in keys}
-        unloadable = sum(not setback.loads for _, setback in self._own_setbacks())
+        unloadable = sum(setback.unloadable for _, setback in self._own_setbacks())
         return [*own, *before] if unloadable == len(own) else [*own]
 
     def _placements(self, installed: Installed | None) -> tuple[Placement, ...]:
@@ -228,7 +240,7 @@ class Service:
                 await slot.close()
                 raise
         except Fault as fault:
-            self._failed(placement, fault, loads=fault.code in UNAVAILABLE)
+            self._failed(placement, fault, loading=True)
         else:
             slot.serves, slot.on_fault = True, self.wake
             log.info("%s: serving %.12s on %s", self.name, placement.release, placement.backend)
@@ -244,7 +256,7 @@ class Service:
             self._changed()
             await old.close()
 
-    def _failed(self, placement: Placement, fault: Fault, loads: bool) -> None:
+    def _failed(self, placement: Placement, fault: Fault, loading: bool) -> None:
         reason, record = reason_for(fault), self._ledger[self.name]
         log.error("%s: %.12s on %s: %s", self.name, placement.release, placement.backend, fault)
         on_probation = record.probation is not None and placement.release == record.release
@@ -255,4 +267,6 @@ class Service:
         earlier = self._setbacks.get(placement.key)
         failures = earlier.failures + 1 if earlier else 1
         retry_at = time.monotonic() + backoff(failures, first=0.1)
-        self._setbacks[placement.key] = Setback(failures, retry_at, reason, loads)
+        accident = fault.code == "crashed" and failures < MOST_ACCIDENTS
+        unloadable = loading and not accident and fault.code not in UNAVAILABLE
+        self._setbacks[placement.key] = Setback(failures, retry_at, reason, unloadable)

@@ -56,7 +56,6 @@ class Installer:
             return await self._admit(manifest, release, blobs, unhurried(Limits()), baseline, job)
 
     async def retest(self, service: Service, manifest: Blob, job: Job) -> float | None:
-        """Measure accuracy again. Any file that has been damaged since is fetched on the way."""
         release, _ = await self._fetcher.fetch(manifest, job)
         if not (release.samples and service.slot):
             return None

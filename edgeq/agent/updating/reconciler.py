@@ -89,11 +89,14 @@ class Reconciler:
 
     def _decide(self) -> Step:
         serving = self._record.serving
+        # Mending that has failed once does not interrupt an install that can do without it.
+        installing = self._step.do == "install" and self._job.attempt.phase != "waiting"
+        put_off = installing and self.upkeep.problem
         return next_step(
             self._record,
             self._goal,
             retired=self._retired,
-            stale=bool(serving and self.upkeep.stale(serving)),
+            stale=bool(serving and not put_off and self.upkeep.stale(serving)),
             retest=bool(serving and self.upkeep.untested(serving)),
         )
 
@@ -118,6 +121,8 @@ class Reconciler:
 
     async def _work(self, step: Step, job: Job) -> None:
         with self._board.working(job):
+            if step.do != "refresh":
+                await self.service.verify_files()  # damage makes "refresh" the next step
             if step.do == "install" and step.manifest:
                 await self._install(step.manifest, job)
             elif serving := self._record.serving:
