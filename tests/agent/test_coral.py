@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import edgeq
+from edgeq.agent import local
 from tests.support import demo
 from tests.support.broker import eventually
 from tests.support.coral import compiled
@@ -80,6 +81,31 @@ def test_a_release_reaches_a_board_whose_tpu_is_unusable(fleet, coral, deploy, h
     await_status(fleet, "cpu", words)
     coral.behave("pass")
     await_status(fleet, "edgetpu")
+
+
+def test_a_release_for_the_tpu_alone_waits_for_one_that_is_unplugged(
+    fleet, coral, deploy, tmp_path
+):
+    deploy(demo.V1)
+    await_status(fleet, "edgetpu")
+    (tmp_path / "v2.tflite").write_bytes(compiled(demo.V2.read_bytes(), b"good"))
+    fleet.stop_server()
+    fleet.deploy(tmp_path / "v2.tflite", wait=False)
+    coral.unplug()
+    eventually(
+        lambda: (
+            local.ask(fleet.socket("pi"), {"do": "status"}, 30)["state"]["labels"]["tpu"] == "no"
+        )
+    )
+    fleet.start_server()
+
+    def shown():
+        return fleet.devices()["pi"]["models"]["fashion"]
+
+    update = eventually(lambda: (u := shown()["update"]) and u["reasons"] and u, what=fleet.logs)
+    assert update["phase"] == "waiting" and "Edge TPU" in update["reasons"][0]
+    coral.plug()
+    eventually(lambda: (shown()["release"], shown()["backend"]) == (2, "edgetpu"), what=fleet.logs)
 
 
 def test_a_variant_that_the_tpu_refuses_is_reported_as_such(fleet, deploy):

@@ -42,6 +42,7 @@ class Installer:
         known = manifest.sha256 in self._board.ledger[service.name].served
         async with self._bench:
             self._require_room(service.name)
+            self._require_own_tpu(service, release)
             baseline = await service.baseline() if release.gate and not known else None
             limits = Limits() if known else release.limits
             installed = await self._admit(manifest, release, blobs, limits, baseline, job)
@@ -67,6 +68,14 @@ class Installer:
         if self._board.config.serial and others:
             text = f"a microcontroller holds one model, and this one has {others[0]}. Remove that."
             raise Refused([Reason("one-model", text)])
+
+    def _require_own_tpu(self, service: Service, release: Release) -> None:
+        """The check's refusal would be final, and a TPU that has served here may be back soon."""
+        served = service.prepared(self._board.ledger[service.name].serving)
+        had_tpu = served is not None and served.placements[0].backend == "edgetpu"
+        needs_tpu = all(variant.kind == "edgetpu" for variant in release.variants)
+        if had_tpu and needs_tpu and not self._board.has_tpu:
+            raise Fault("no-tpu", "the release runs only on an Edge TPU, and this board's is away")
 
     async def _admit(
         self,
