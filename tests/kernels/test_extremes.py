@@ -140,3 +140,10 @@ def test_softmax_over_more_classes_than_a_32_bit_sum_holds(isa):
     )
     x[1, 4] = 127
     assert_right(isa, x, b.graph(y), np.where(x, 127, -128).astype(np.int8))
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_hard_swish_that_shifts_by_more_than_16_bits_hold(isa):
+    b, x = GraphBuilder(), np.arange(-128, 128, dtype=np.int8)[None]
+    y = b.op("HARD_SWISH", [b.input(x.shape, "int8", 0.05, 0)], scale=50.0, zero_point=3)
+    assert_right(isa, x, b.graph(y), np.full_like(x, 3))  # no result is over an eighth of a step
