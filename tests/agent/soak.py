@@ -59,7 +59,7 @@ class Soak:
         try:
             for number in range(1, updates + 1):
                 self.update(number, [], self.chance.choice(mishaps))
-                assert not self.wrong_answers, (self.wrong_answers[:3], self.fleet.logs())
+                assert not self.wrong_answers, f"{self.wrong_answers[:3]}\n{self.fleet.logs()}"
                 self.measure()
                 if number % 10 == 0:
                     now, size = time.strftime("%H:%M:%S"), self.sizes[-1] / 1e6
@@ -73,6 +73,7 @@ class Soak:
         bad = number > 0 and self.chance.random() < BAD_SHARE
         bulk = self.chance.choice([0, 200_000, 900_000])
         model = write_numbered(self.fleet.home, number, wrong=bad, bulk=bulk)
+        last_good = self.good
         self.allowed = self.allowed if bad else self.allowed | {number}
         self.fleet.deploy(model, *flags, "--probation", "0.3s", wait=False)
         model.unlink()
@@ -84,11 +85,13 @@ class Soak:
         rollout = self.until(lambda: (r := self.newest_rollout())["state"] != "running" and r)
         if rollout["state"] == "completed":
             assert not bad, f"release {number} is bad, and its rollout completed"
-            self.before, self.good = self.good, number
+            self.good = number
         else:  # a worker that is killed on probation takes its release with it
             assert bad or mishap == self.kill_child, rollout
         self.counts[f"rollouts {rollout['state']}"] += 1
         self.until(self.settled)
+        if self.good == number:  # only now: a rollout completes without a board that is restarting
+            self.before = last_good
         self.allowed = {self.good}
         for agent in self.damaged:
             # Damage need not be noticed until the board next looks at a release.
