@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 from hashlib import sha256
 
 import numpy as np
@@ -68,6 +69,16 @@ def test_an_aborted_release_is_left_and_a_pin_is_followed(fleet, agent):
     agent.deploy(3)
     fleet.run("rollout", "pin", "fashion", agent.id, "--release", 1)
     agent.until(lambda: agent.number() == 1)
+
+
+def test_a_board_awaits_its_turn_to_download_and_a_newer_plan_cuts_that_short(fleet, agent):
+    files = set(agent.folder.glob("store/*/*"))
+    agent.deploy(2, "--bandwidth", "0.001", bulk=20_000_000, wait=False)  # a day's worth
+    agent.await_phase("downloading")
+    time.sleep(1)
+    assert set(agent.folder.glob("store/*/*")) == files
+    agent.deploy(3)
+    assert agent.number() == 3
 
 
 def test_shadowing_judges_by_live_calls_and_a_newer_plan_cuts_it_short(fleet, agent):
