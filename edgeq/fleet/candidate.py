@@ -70,19 +70,20 @@ def gather(
 ) -> Candidate:
     previous = previous_release(fleet, name)
     files = [_read(path) for path in paths]
-    embedded, carried = _embedded(files[0]), _described(fleet, previous)
-    normalisation = Normalisation.of(mean, std)
-    if not normalisation and not embedded.normalisation:  # boards read the metadata themselves
-        normalisation = carried.normalisation
+    embedded, normalisation = _embedded(files[0]), Normalisation.of(mean, std)
+    if previous and not (normalisation or embedded.normalisation):  # boards read the metadata
+        normalisation = _normalisation_of(fleet, previous)
     models = _variants(files, normalisation)
 
-    names = read_labels(labels) if labels else embedded.labels or carried.labels
-    packed = fleet.files.read(previous.samples.sha256) if previous and previous.samples else None
+    names = read_labels(labels) if labels else embedded.labels or _labels_of(fleet, previous)
+    packed = None
     if data:
         inputs = [
             TensorSpec.of(tensor) for tensor in models[-1].preflight.sound_graph().main.inputs
         ]
         packed = pack_samples(read_samples(data, inputs, names))
+    elif previous and previous.samples:
+        packed = fleet.files.read(previous.samples.sha256, ", or give --data")
     samples = unpack_samples(packed) if packed else None
     ways = ("auto",) if samples and not samples.labelled else _QUICKEST_TO_LOAD
     recording, announced = None, False
@@ -113,16 +114,18 @@ def _embedded(model: bytes) -> Metadata:
     return own_metadata(model, inputs, outputs)
 
 
-def _described(fleet: Fleet, release: Release | None) -> Metadata:
-    """The normalisation and labels that a release was served with."""
-    if release is None:
-        return Metadata(None, None)
-    normalisation = Normalisation.of(release.mean, release.std)
-    if normalisation is None:
-        model = fleet.files.read(release.variants[0].model.sha256)
-        normalisation = _embedded(model).normalisation
-    labels = fleet.files.read(release.labels.sha256) if release.labels else None
-    return Metadata(normalisation, msgspec.json.decode(labels, type=Labels) if labels else None)
+def _normalisation_of(fleet: Fleet, release: Release) -> Normalisation | None:
+    if given := Normalisation.of(release.mean, release.std):
+        return given
+    model = fleet.files.read(release.variants[0].model.sha256, ", or give --mean and --std")
+    return _embedded(model).normalisation
+
+
+def _labels_of(fleet: Fleet, release: Release | None) -> Labels | None:
+    if release is None or release.labels is None:
+        return None
+    stored = fleet.files.read(release.labels.sha256, ", or give --labels")
+    return msgspec.json.decode(stored, type=Labels)
 
 
 def _read(path: Path) -> bytes:
@@ -160,11 +163,11 @@ def _keeps_announced(fleet: Fleet, previous: Release, runner: Runner) -> bool:
     """A board that was away for the release that changed the interface must not refuse this one."""
     if previous.gate and not previous.limits.new_interface:
         return False
-    model = fleet.files.read(previous.variants[-1].model.sha256)
-    old = _load(model, None, _described(fleet, previous).labels, _QUICKEST_TO_LOAD)
     try:
+        model = fleet.files.read(previous.variants[-1].model.sha256)
+        old = _load(model, None, _labels_of(fleet, previous), _QUICKEST_TO_LOAD)
         return old is not None and not interface_changes(runner, old)
-    except UsageError:  # its labels never fitted it
+    except UsageError:  # its files are damaged, or its labels never fitted it
         return False
 
 

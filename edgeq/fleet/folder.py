@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -56,13 +57,13 @@ class Files:
     def path(self, digest: str) -> Path:
         return self.folder / digest
 
-    def read(self, digest: str) -> bytes:
-        data = self.path(digest).read_bytes()
-        if describe(data).sha256 != digest:
-            raise UsageError(
-                f"{self.path(digest)} is damaged. Restore it, or deploy what it held again."
-            )
-        return data
+    def read(self, digest: str, or_else: str = "") -> bytes:
+        with suppress(FileNotFoundError):
+            if describe(data := self.path(digest).read_bytes()).sha256 == digest:
+                return data
+        raise UsageError(
+            f"{self.path(digest)} is damaged or gone. Restore it from a backup{or_else}."
+        )
 
     def add(self, data: bytes) -> Blob:
         blob = describe(data)

@@ -111,6 +111,8 @@ def pack(fleet: Fleet, name: str, number: int | None, out: IO[bytes]) -> Rollout
         bundle = Signing(fleet).publish(ledger.plan(now), now).bundle
         ledger.note("packed", name, f"#{rollout.number}")
     digests = [rollout.release, *(blob.sha256 for blob in fleet.release(rollout.release).blobs)]
+    for digest in digests:
+        fleet.files.read(digest)  # damage is better found here than at the end of the journey
     write_pack(out, rollout.release, bundle, {each: fleet.files.path(each) for each in digests})
     return rollout
 

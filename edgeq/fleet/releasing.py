@@ -122,7 +122,7 @@ def _bases(fleet: Fleet, name: str, devices: Mapping[str, Outline]) -> list[Rele
     serving = (outline.model(name).serving for outline in devices.values())
     bases = [previous] if (previous := previous_release(fleet, name)) else []
     for release_id, _ in Counter(each.release for each in serving if each).most_common(_MOST_BASES):
-        with suppress(FileNotFoundError, EdgeqError):  # boards may name what was swept long ago
+        with suppress(EdgeqError):  # boards may name what was swept long ago
             bases.append(fleet.release(release_id))
     return bases
 
@@ -137,7 +137,7 @@ def _with_deltas(files: Files, new: bytes, olds: list[Blob], known: Blob | None)
             if base in made:
                 return files.read(made[base])
             old = files.read(base) if base else b""
-        except (FileNotFoundError, UsageError):  # gone or damaged: the whole file it is
+        except UsageError:  # gone or damaged: the whole file it is
             return new
         return delta.make(old, new, pair_tensors(old, new) if old else ())
 

@@ -2,15 +2,15 @@
 
 import os
 import signal
-from hashlib import sha256
 
 import pytest
 
+from edgeq.ota.release import describe
 from tests.support.numbered import numbered
 
 
 def model_file(agent, number):
-    return agent.folder / "store" / "files" / sha256(numbered(number)).hexdigest()
+    return agent.folder / "store" / "files" / describe(numbered(number)).sha256
 
 
 def rot(agent):
@@ -66,6 +66,20 @@ def test_a_board_mends_the_release_that_it_would_go_back_to_before_it_leaves_it(
     os.kill(*agent.workers(), signal.SIGKILL)
     agent.await_phase("reverted")
     assert agent.number() == 1
+
+
+def test_an_update_goes_ahead_when_the_server_no_longer_has_the_damaged_file(fleet, agent):
+    with fleet.open() as opened:
+        model = opened.release(agent.served()["manifest"]["sha256"]).variants[0].model
+        for file in (model, *model.deltas):
+            opened.files.path(file.sha256).unlink()
+    model_file(agent, 1).write_bytes(b"rot")
+    scaling = ["--mean", 0, "--std", 1]  # which would otherwise come from that file
+    with agent.called() as numbers:
+        assert "accuracy" in agent.deploy(2, *scaling, wrong=True, exit_code=1)
+        agent.deploy(3, *scaling)
+    assert numbers == [1, 3]
+    agent.until(lambda: not agent.state().get("problems"))
 
 
 def test_a_file_that_goes_missing_is_fetched_again_while_apps_are_answered(agent):

@@ -7,6 +7,7 @@ import stat
 import time
 import tomllib
 import zipfile
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 
 from edgeq.cli import main
 from edgeq.demo.story import broken
+from edgeq.fleet.candidate import previous_release
 from edgeq.fleet.catalogue import ROLLBACK_DEPTH
 from edgeq.fleet.devices import Record, save_records
 from edgeq.fleet.ledger import Ledger
@@ -32,6 +34,7 @@ from edgeq.ota.release import describe, read_release
 from edgeq.ota.trust import Trusted
 from tests.support import demo
 from tests.support.fleet import LocalFleet
+from tests.support.numbered import gate_flags, write_numbered
 
 
 def deploy(fleet, model, *options, **more):
@@ -87,6 +90,29 @@ def test_a_fleet_is_never_overwritten(idle):
     before = idle.config.read_text()
     assert "already holds" in idle.run("init", exit_code=2)
     assert idle.config.read_text() == before
+
+
+@pytest.mark.parametrize(
+    "harm", [Path.unlink, lambda file: file.write_bytes(b"rot")], ids=["gone", "damaged"]
+)
+def test_lost_files_of_the_last_release_stop_no_deploy_that_can_do_without_them(idle, harm):
+    model = write_numbered(idle.home, 1)
+    _, samples, _, labels = gate_flags(idle.home)
+    idle.deploy(model, "--data", samples, "--labels", labels, "--no-gate", wait=False)
+    with idle.open() as fleet:
+        blobs = previous_release(fleet, "fashion").blobs
+        for blob in blobs:
+            harm(fleet.files.path(blob.sha256))
+    pack = idle.home / "fashion.edgeq"
+    assert "damaged or gone" in idle.run("pack", "fashion", "-o", pack, exit_code=2)
+    assert not pack.exists()
+    anew = []
+    for flags in (["--mean", 0, "--std", 1], ["--labels", labels], ["--data", samples]):
+        assert f"or give {flags[0]}" in idle.deploy(model, *anew, wait=False, exit_code=2)
+        anew += flags
+    idle.deploy(model, *anew, wait=False)
+    with idle.open() as fleet:
+        assert [len(fleet.files.read(b.sha256)) for b in blobs] == [b.size for b in blobs]
 
 
 def test_a_later_format_or_a_damaged_database_is_named(idle):
