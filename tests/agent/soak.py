@@ -2,9 +2,10 @@
 
 Two boards follow one fleet through a network that drops, repeats, reorders and corrupts messages.
 During each update something else may happen: a process is killed, the broker or the server
-restarts, a disk fills, a stored file is damaged. One agent is never killed, so that its memory can
-be watched. Apps call both boards all the while. The soak fails if a release answers that should
-not, if a board does not reach the plan or mend its files by itself, or if that agent grows.
+restarts, a disk fills, a stored file is damaged, the operator rolls back. One agent is never
+killed, so that its memory can be watched. Apps call both boards all the while. The soak fails if a
+release answers that should not, if a board does not reach the plan or mend its files by itself, or
+if that agent grows.
 """
 
 import argparse
@@ -55,7 +56,7 @@ class Soak:
             app.start()
         mishaps = [self.kill_agent, self.kill_agent, self.kill_child, self.restart_broker]
         mishaps += [self.restart_server, self.fill_disk, self.damage_file, None, None]
-        mishaps += [self.damage_served_files_and_kill_agent]
+        mishaps += [self.damage_served_files_and_kill_agent, self.roll_back]
         try:
             for number in range(1, updates + 1):
                 self.update(number, [], self.chance.choice(mishaps))
@@ -77,7 +78,7 @@ class Soak:
         self.allowed = self.allowed if bad else self.allowed | {number}
         self.fleet.deploy(model, *flags, "--probation", "0.3s", wait=False)
         model.unlink()
-        if mishap:
+        if mishap and not (bad and mishap == self.roll_back):  # that would take the good one away
             time.sleep(self.chance.uniform(0, 2))
             mishap()
             self.counts[mishap.__name__.replace("_", " ")] += 1
@@ -87,7 +88,8 @@ class Soak:
             assert not bad, f"release {number} is bad, and its rollout completed"
             self.good = number
         else:  # a worker that is killed on probation takes its release with it
-            assert bad or mishap == self.kill_child, rollout
+            assert bad or mishap in (self.kill_child, self.roll_back), rollout
+            self.until(lambda: all(rollout["id"] in a.withdrawn() for a in self.agents))
         self.counts[f"rollouts {rollout['state']}"] += 1
         self.until(self.settled)
         if self.good == number:  # only now: a rollout completes without a board that is restarting
@@ -153,6 +155,9 @@ class Soak:
         if pids := agent.workers() + agent.examiners():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.chance.choice(pids), signal.SIGKILL)
+
+    def roll_back(self):
+        self.fleet.run("rollback", "fashion")
 
     def restart_broker(self):
         self.broker.restart()

@@ -96,9 +96,7 @@ def test_one_crash_while_a_proven_release_loads_does_not_bring_back_the_one_befo
     agent.deploy(2)
     agent.kill()
     agent.start()
-    while not (workers := agent.workers()):  # no pause, so that it has no time to load
-        assert agent.process.poll() is None
-    os.kill(*workers, signal.SIGKILL)
+    os.kill(agent.catch_worker(), signal.SIGKILL)
     assert agent.until(agent.number) == 2
 
 

@@ -1,6 +1,7 @@
 """Releases arriving at a real agent: the switch, the gate, and the ways back."""
 
 import json
+import os
 import signal
 import time
 from hashlib import sha256
@@ -69,6 +70,18 @@ def test_an_aborted_release_is_left_and_a_pin_is_followed(fleet, agent):
     agent.deploy(3)
     fleet.run("rollout", "pin", "fashion", agent.id, "--release", 1)
     agent.until(lambda: agent.number() == 1)
+
+
+def test_a_release_that_is_withdrawn_while_it_loads_never_answers(fleet, agent):
+    with agent.called() as numbers:
+        serving = agent.workers()
+        agent.deploy(2, wait=False)
+        os.kill(loading := agent.catch_worker(serving), signal.SIGSTOP)
+        fleet.run("rollout", "abort", "fashion")
+        agent.until(lambda: "withdrawn" in agent.log())
+        os.kill(loading, signal.SIGCONT)
+        agent.until(lambda: loading not in agent.workers())
+    assert numbers == [1] and agent.workers() == serving
 
 
 def test_a_board_awaits_its_turn_to_download_and_a_newer_plan_cuts_that_short(fleet, agent):

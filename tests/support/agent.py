@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
@@ -80,6 +81,13 @@ class LocalAgent:
     def workers(self):
         return children(self.process.pid, "edgeq.agent.host")
 
+    def catch_worker(self, known=()):
+        """The next worker to start, found with no pause, so that it has not yet loaded."""
+        end = time.monotonic() + 60
+        while not (new := {*self.workers()} - {*known}):
+            assert time.monotonic() < end, self.fleet.logs()
+        return new.pop()
+
     def examiners(self):
         return children(self.process.pid, "edgeq.agent.examiner")
 
@@ -114,6 +122,11 @@ class LocalAgent:
     def served(self, name="fashion"):
         """What state.json says is served."""
         return json.loads((self.folder / "state.json").read_text())["models"][name]["serving"]
+
+    def withdrawn(self, name="fashion"):
+        """The releases that it has heard are withdrawn."""
+        plan = json.loads((self.folder / "trust.json").read_text())["signed"]["plan"]
+        return json.loads(plan)["models"][name].get("withdrawn", [])
 
     def served_files(self):
         return [self.folder / "store" / "files" / digest for digest in self.served()["files"]]

@@ -8,6 +8,7 @@ list: the new worker is ready before the old one drains.
 
 import asyncio
 import logging
+import math
 import socket
 import time
 from collections.abc import Callable
@@ -235,20 +236,28 @@ class Service:
         try:
             slot = await self._pool.open(self.name, placement)
             try:
-                await slot.commit()
-            except BaseException:
-                await slot.close()
-                raise
+                if self._wanted(placement):
+                    await slot.commit()
+                if self._wanted(placement):
+                    await self._use(slot)
+            finally:
+                if slot is not self.slot:
+                    if self.slot:
+                        self.slot.committed = -math.inf  # its device may have taken the other
+                    await slot.close()
         except Fault as fault:
             self._failed(placement, fault, loading=True)
-        else:
-            slot.serves, slot.on_fault = True, self.wake
-            log.info("%s: serving %.12s on %s", self.name, placement.release, placement.backend)
-            await self._use(slot)
+
+    def _wanted(self, placement: Placement) -> bool:
+        """A release can be withdrawn during any wait for its worker."""
+        return any(option.key == placement.key for option in self._options())
 
     async def _use(self, slot: Slot | None) -> None:
         old, self.slot = self.slot, slot
         if slot:
+            slot.serves, slot.on_fault = True, self.wake
+            placement = slot.placement
+            log.info("%s: serving %.12s on %s", self.name, placement.release, placement.backend)
             self._answering.set()
         else:
             self._answering.clear()
