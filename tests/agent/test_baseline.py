@@ -45,13 +45,15 @@ def prove(board, *releases):
 
 
 @asynccontextmanager
-async def failing_to_load(board, times, code):
-    """A service whose workers fail that many times on the served release."""
-    faults = [Fault(code, "it died")] * times
+async def failing_to_load(board, times, code, stand_in_fails=0):
+    """A service whose workers take a moment, and fail that many times on the served release."""
+    counts = {SERVED: times, OLDER: stand_in_fails}
+    faults = {release: [Fault(code, "it died")] * count for release, count in counts.items()}
 
     async def open(name, placement):
-        if placement.release == SERVED and faults:
-            raise faults.pop()
+        await asyncio.sleep(0.03)
+        if faults[placement.release]:
+            raise faults[placement.release].pop()
         return AsyncMock(placement=placement, fault=None, opened=time.monotonic())
 
     service = Service("m", board, SimpleNamespace(open=open), lambda: None)
@@ -79,6 +81,15 @@ def test_an_accident_does_not_let_a_candidate_past_the_served_release(board, his
     prove(board, *history)
     stand_in = OLDER if OLDER in history else None
     assert asyncio.run(baseline()) == (SERVED if failures < MOST_ACCIDENTS else stand_in)
+
+
+def test_an_accident_of_the_stand_in_does_not_leave_a_candidate_ungated(board):
+    async def baseline():
+        async with failing_to_load(board, 99, "crashed", MOST_ACCIDENTS - 1) as service:
+            return await first_baseline(service)
+
+    prove(board, OLDER, SERVED)
+    assert asyncio.run(baseline()) == OLDER
 
 
 def test_damaged_files_are_asked_for_again_before_a_new_release_is(board, monkeypatch):

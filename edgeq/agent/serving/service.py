@@ -37,6 +37,11 @@ class Setback(NamedTuple):
     reason: Reason
     unloadable: bool  # so another release may stand in
 
+    @property
+    def lasting(self) -> bool:
+        """Whether it has failed again and again, and not for want of its device."""
+        return self.failures >= MOST_ACCIDENTS and self.reason.code not in UNAVAILABLE
+
 
 class Service:
     def __init__(self, name: str, board: Board, pool: Pool, changed: Callable[[], None]) -> None:
@@ -61,6 +66,7 @@ class Service:
         try:
             while True:
                 self._wake.clear()
+                self.settled.clear()
                 pause = await self._step()
                 if pause != 0 and not self._wake.is_set():
                     self.settled.set()
@@ -121,22 +127,22 @@ class Service:
             or any(setback.reason.code == DAMAGED for _, setback in self._own_setbacks())
         )
 
-    @property
-    def hopeless(self) -> bool:
-        """Whether the release has failed again and again, and not for want of its device."""
-        return all(
-            setback.failures >= MOST_ACCIDENTS and setback.reason.code not in UNAVAILABLE
-            for _, setback in self._own_setbacks()
-        )
-
     async def baseline(self) -> Slot | None:
-        """What to gate against. A stand-in, or nothing, will do only for a hopeless release."""
-        await self.settled.wait()
-        answering = self.slot.placement.release if self.slot else None
-        if answering != self._ledger[self.name].release and not self.hopeless:
-            cause = self.problem.text if self.problem else "it is restarting"
-            raise Fault("unavailable", f"the running release cannot be compared with: {cause}")
-        return self.slot
+        """What to gate against: the best way to answer that has not failed for good.
+
+        None only if every way has, or if nothing is installed. Raises Fault while one may recover.
+        """
+        while not self.settled.is_set():  # a wait can end after the next step has begun
+            await self.settled.wait()
+        if self.slot and self.slot.placement.release == self._ledger[self.name].release:
+            return self.slot
+        for placement in self._options():
+            if self.slot and self.slot.placement.key == placement.key:
+                return self.slot
+            if not ((setback := self._setbacks.get(placement.key)) and setback.lasting):
+                cause = self.problem.text if self.problem else "it is restarting"
+                raise Fault("unavailable", f"the running release cannot be compared with: {cause}")
+        return None
 
     @property
     def problem(self) -> Reason | None:
