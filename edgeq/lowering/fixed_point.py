@@ -105,11 +105,32 @@ def reciprocal(x: Array) -> tuple[Array, Array]:
     """A Q0.31 fraction and a count of bits such that 1 / x = fraction / 2**(bits - 1)."""
     bits = bit_length(x)
     half = (x << np.maximum(32 - bits, 0)) >> np.maximum(bits - 32, 0) >> 1  # in [1/2, 1)
-    estimate = RECIPROCAL_START[0] + high_multiply(half, RECIPROCAL_START[1])
+    return _half_over(half), bits
+
+
+def _half_over(x: Array) -> Any:
+    """0.5 / x in Q0.31, by Newton's method."""
+    estimate = RECIPROCAL_START[0] + high_multiply(x, RECIPROCAL_START[1])
     for _ in range(RECIPROCAL_STEPS):
-        error = (1 << 29) - high_multiply(half, estimate)
+        error = (1 << 29) - high_multiply(x, estimate)
         estimate = estimate + (high_multiply(estimate, error) << 2)
-    return saturate(estimate << 1), bits
+    return saturate(estimate << 1)
+
+
+def logarithm(x: Array) -> Any:
+    """Q12.19 to Q5.26, for x >= 1: half-powers of two, and a rational function of the rest."""
+    mul, root_half, quarter = high_multiply, 1518500250, 1 << 23
+    x = saturate(x)
+    spare, spare_if_less = (31 - bit_length(value) for value in (x, mul(x, root_half)))
+    rest = np.minimum(saturate(mul(x << spare, root_half) << 1), saturate(x << spare_if_less))
+    power = np.maximum((11 - spare << 25) + quarter, (12 - spare_if_less << 25) - quarter)
+    middle = 1805811301  # 2 ** -1/4
+    mean, gap = (rest + middle + 1) >> 1, 2 * (rest - middle)
+    square = mul(gap, gap)
+    above = mul(gap, rest) + mul(mul(gap, square), 117049297)
+    below = mul(mean, 1057819769 + gap + mul(127690142, square)) + mul(638450708, gap)
+    ratio = mul(rounding_shift(above, 6), _half_over((below + (1 << 31)) >> 1))
+    return saturate(mul(power, 1488522236) + ratio << 1)  # ln 2
 
 
 def inverse_square_root(x: Array) -> tuple[Array, Array]:

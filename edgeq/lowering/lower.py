@@ -10,14 +10,34 @@ import numpy as np
 
 from edgeq.errors import Finding, ModelRejected
 from edgeq.lowering.program import Program, Step, Value, Variable
-from edgeq.lowering.rules import activations, arithmetic, detection, joins, layers, resize, shapes
+from edgeq.lowering.rules import (
+    activations,
+    arithmetic,
+    detection,
+    joins,
+    layers,
+    logic,
+    matmul,
+    normalising,
+    reductions,
+    resize,
+    shapes,
+)
 from edgeq.lowering.site import MAX_RANK, MAX_VALUES, NUMBERS, Rule, Site
 from edgeq.model.graph import DTYPES, Array, Graph, Shape, Subgraph, Tensor
 
 _RULES: dict[str, Rule] = {
-    code: rule
-    for module in (activations, arithmetic, detection, joins, layers, resize, shapes)
-    for code, rule in module.RULES.items()
+    **activations.RULES,
+    **arithmetic.RULES,
+    **detection.RULES,
+    **joins.RULES,
+    **layers.RULES,
+    **logic.RULES,
+    **matmul.RULES,
+    **normalising.RULES,
+    **reductions.RULES,
+    **resize.RULES,
+    **shapes.RULES,
 }
 _CUSTOM = frozenset(detection.RULES)
 OPERATORS = frozenset({*_RULES, "ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE"})

@@ -123,6 +123,20 @@ class Lookup(Elementwise):
 
 
 @dataclass(frozen=True, eq=False)
+class MatMul:
+    """[matrix, row, depth] times [matrix, depth, column], with a bias for each column."""
+
+    zero_points: tuple[int, int]
+    bias: Array
+    requantize: Requantize
+
+    def __call__(self, *arrays: Array) -> Array:
+        # BLAS is quick with floats, and these sums are far below 2**53.
+        a, b = (x.astype(np.float64) - z for x, z in zip(arrays, self.zero_points, strict=True))
+        return self.requantize((a @ b).astype(np.int64) + self.bias)
+
+
+@dataclass(frozen=True, eq=False)
 class Softmax:
     """Along the last axis, into 256ths."""
 

@@ -14,12 +14,14 @@ from edgeq.lowering.program import Primitive, Step, Value
 from edgeq.model.graph import DTYPES, Array, Operator, Shape, Tensor
 
 BYTES = ("int8", "uint8")
-NUMBERS = (*BYTES, "int32", "int64", "float32")
+FLOAT = ("float32",)
+NUMBERS = (*BYTES, "int32", "int64", *FLOAT)
+STORED = (*NUMBERS, "bool")
 MAX_RANK = 8
 MAX_VALUES = 1 << 28  # in one tensor; keeps every byte offset within 32 bits
 _MAX_FOLDED = 1 << 16  # constant results up to this size are worked out now
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "NONE": (-np.inf, np.inf),
     "RELU": (0, np.inf),
     "RELU6": (0, 6),
@@ -117,9 +119,9 @@ class Site:
 
     def real_limits(self, activation: str | None = None) -> tuple[float, float]:
         activation = activation or self.options.get("fused_activation_function", "NONE")
-        if activation not in _ACTIVATIONS:
+        if activation not in ACTIVATIONS:
             self.unsupported(f"it has the fused activation {activation}")
-        return _ACTIVATIONS[activation]
+        return ACTIVATIONS[activation]
 
     def limits(self, activation: str | None = None) -> tuple[int, int]:
         """The lowest and highest integer that the result can hold after its activation."""

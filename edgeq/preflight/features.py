@@ -99,7 +99,7 @@ def _weight_zero_point(op: Operator) -> str | None:
     q = layer.weights.quantization if layer else None
     if not layer or not q or not q.zero_points.any():
         return None
-    if layer.weights.type == "uint8" and not layer.hybrid:
+    if not layer.hybrid and (layer.weights.type == "uint8" or not layer.weights.is_constant):
         return None
     taps, largest = layer.weights.size // layer.channels, abs(q.zero_points).max()
     if (integer := layer.integer) and (

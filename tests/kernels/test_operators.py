@@ -22,9 +22,12 @@ seeds = given(seed=st.integers(0, 2**32))
 
 def reference(graph, inputs):
     runtime = pytest.importorskip("tflite_runtime.interpreter")
+    # The reference lacks these, or gives nothing for them on bytes.
+    lacking = {"CEIL", "COS", "ELU", "ROUND", "SUM"} & {op.code for op in graph.operators}
+    kernels = "BUILTIN_WITHOUT_DEFAULT_DELEGATES" if lacking else "BUILTIN_REF"
     interpreter = runtime.Interpreter(
         model_content=write_model(graph),
-        experimental_op_resolver_type=runtime.OpResolverType.BUILTIN_REF,
+        experimental_op_resolver_type=getattr(runtime.OpResolverType, kernels),
     )
     interpreter.allocate_tensors()
     for details, array in zip(interpreter.get_input_details(), inputs, strict=True):
@@ -49,7 +52,10 @@ def test_numpy_equals_the_reference_kernels(layer, seed):
         # The reference leaves the unused slots as it found them.
         count = int(wanted[3][0])
         found, wanted = ([*(a[:, :count] for a in side[:3]), side[3]] for side in (found, wanted))
-    assert_same(found, wanted)
+    if graph.operators[-1].code == "SUM":  # the only kernel to compare with rescales in floats
+        assert abs(found[0].astype(int) - wanted[0]).max() <= 1
+    else:
+        assert_same(found, wanted)
 
 
 @pytest.mark.parametrize("isa", ISAS)

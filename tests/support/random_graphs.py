@@ -92,7 +92,32 @@ def squeeze(d, x):
     return d.op("SQUEEZE", [wider], x.shape, squeeze_dims=(axis,))
 
 
+def mirror_pad(d, x):
+    mode = d.pick(["REFLECT", "SYMMETRIC"])
+    widths = [d.pair(0, min(n - (mode == "REFLECT"), 2)) for n in x.shape]
+    shape = np.add(x.shape, np.sum(widths, axis=1))
+    return d.op("MIRROR_PAD", [x, d.constant(widths)], shape, mode=mode)
+
+
+def tile(d, x):
+    counts = [d.pick([1, 1, 2, 3]) if x.size < 5000 else 1 for _ in x.shape]
+    return d.op("TILE", [x, d.constant(counts)], np.multiply(x.shape, counts))
+
+
+def reverse(d, x):
+    return d.op("REVERSE_V2", [x, d.constant([d.number(0, len(x.shape) - 1)])])
+
+
+def broadcast(d, x):
+    shape = [n if n > 1 else d.number(1, 3) for n in x.shape]
+    return d.op("BROADCAST_TO", [x, d.constant(shape)], shape, version=3)
+
+
 MOVES = (
+    mirror_pad,
+    tile,
+    reverse,
+    broadcast,
     transpose,
     reshape,
     pad,
@@ -131,6 +156,19 @@ def blocks(d):
 
 
 @layer
+def batched_blocks(d):
+    """How converters write a dilated convolution that they could not fuse."""
+    x = d.pick([d.image, lambda: d.data((1, d.number(1, 20), 5))])()
+    block = np.array(d.pair(1, 3)[: len(x.shape) - 2])
+    before = d.random.integers(0, 3, len(block))
+    margins = np.stack([before, -(before + x.shape[1:-1]) % block], axis=1)
+    shape = (x.shape[0] * block.prod(), *(margins.sum(1) + x.shape[1:-1]) // block, x.shape[-1])
+    given = [d.constant(block), d.constant(margins)]
+    apart = d.op("SPACE_TO_BATCH_ND", [x, *given], shape)
+    return [apart, d.op("BATCH_TO_SPACE_ND", [apart, *given], x.shape)]
+
+
+@layer
 def gather_points(d):
     x = d.data((5, 7, d.number(1, 9)))
     best = d.op(
@@ -147,6 +185,26 @@ def float_glue(d):
     a, b = (d.op("DEQUANTIZE", [d.data(shape, **positive)], type="float32") for _ in range(2))
     b = d.op("ADD", [d.op("SQRT", [b]), d.constant([0.5], "float32")])
     return d.op("QUANTIZE", [d.op("DIV", [a, b])], type=d.type, **d.scaled())
+
+
+@layer
+def float_function(d):
+    anywhere = "NEG ABS EXP SIN COS SQUARE FLOOR CEIL ROUND LOGISTIC TANH ELU GELU HARD_SWISH RELU6"
+    rows = ["SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION", "SUM", "MEAN", "REDUCE_MAX"]
+    code = d.pick([*anywhere.split(), "LEAKY_RELU", "LOG", "RSQRT", "POW", *rows])
+    positive = (
+        {"scale": 0.031, "zero_point": d.lowest}
+        if code in ("LOG", "RSQRT", "POW")
+        else d.scaled(0.015)
+    )
+    x = d.op("DEQUANTIZE", [d.data(d.shape(2), **positive)], type="float32")
+    inputs, shape = [d.op("ADD", [x, d.constant([0.123], "float32")])], x.shape
+    if code in rows[3:]:
+        inputs, shape = [*inputs, d.constant([-1])], shape[:-1]
+    inputs += [d.constant([1.7], "float32")] if code == "POW" else []
+    options = {"LEAKY_RELU": {"alpha": 0.2}, "SOFTMAX": {"beta": 1.0}}.get(code, {})
+    y = d.op(code, inputs, shape, **options)
+    return d.op("QUANTIZE", [y], type=d.type, scale=0.0213, zero_point=d.lowest + 100)
 
 
 @layer

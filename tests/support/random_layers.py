@@ -122,6 +122,34 @@ def dense(d):
     return d.dense(x, weights, bias, activation=d.pick(ACTIVATIONS), **output)
 
 
+def _product_scale(d, a, b, depth):
+    return d.scaled(a.quantization.scale * b.quantization.scale * np.sqrt(depth) * 200)
+
+
+@layer
+def computed_dense(d):
+    d.type, d.lowest = "int8", -128
+    rows, depth, units = d.pick([1, 2, 9, 49]), d.pick(CHANNELS), d.pick(CHANNELS)
+    x, weights = d.data((rows, depth)), d.data((units, depth))
+    bias = d.pick([None, d.random.normal(0, 5000, units)])
+    return d.dense(x, weights, bias, version=6, **_product_scale(d, x, weights, depth))
+
+
+@layer
+def batch_matmul(d):
+    d.type, d.lowest = "int8", -128
+    rows, depth, columns = (d.pick(CHANNELS) for _ in range(3))
+    batches = d.pick([((), ()), ((1, 2), (1, 2)), ((3,), ()), ((1,), (2,)), ((2, 1), (1, 3))])
+    turned = {"adj_x": d.pick([True, False]), "adj_y": d.pick([True, False])}
+    a = d.data((*batches[0], *(rows, depth)[:: -1 if turned["adj_x"] else 1]))
+    shape = (*batches[1], *(depth, columns)[:: -1 if turned["adj_y"] else 1])
+    b = d.data(shape) if d.number(0, 3) else d.constant(d.bytes(shape), d.type, **d.scaled())
+    shape = (*np.broadcast_shapes(*batches), rows, columns)
+    return d.op(
+        "BATCH_MATMUL", [a, b], shape, version=2, **turned, **_product_scale(d, a, b, depth)
+    )
+
+
 @layer
 def transposed_conv(d):
     size, stride, padding = d.pair(1, 4), d.pair(1, 3), d.pick(["SAME", "VALID"])
@@ -152,13 +180,17 @@ def pool(d):
 
 @layer
 def reduction(d):
-    x, code, keep = d.data(), d.pick(["MEAN", "MEAN", "REDUCE_MAX"]), d.pick([True, False])
+    x, code, keep = (
+        d.data(),
+        d.pick(["MEAN", "MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"]),
+        d.pick([True, False]),
+    )
     axes = d.random.permutation(len(x.shape))[: d.number(1, len(x.shape))]
     if d.number(0, 1):
         d.inputs.clear()
         x, axes = d.image(), np.array([1, 2])
     shape = np.zeros(x.shape).sum(tuple(axes), keepdims=keep).shape
-    output = d.scaled() if code != "REDUCE_MAX" and d.number(0, 2) else {}
+    output = d.scaled() if code in ("MEAN", "SUM") and d.number(0, 2) else {}
     return d.op(code, [x, d.constant(axes)], shape, keep_dims=keep, **output)
 
 
@@ -209,6 +241,47 @@ def softmax(d):
 
 
 @layer
+def log_softmax(d):
+    x = d.data(d.shape(), **d.scaled(d.pick([0.01, 0.1, 0.5])))
+    return d.op("LOG_SOFTMAX", [x], scale=1 / 16, zero_point=d.lowest + 255, version=2)
+
+
+@layer
+def function(d):
+    d.type, d.lowest = "int8", -128
+    code = d.pick(["ABS", "EXP", "GELU", "RSQRT", "SQUARED_DIFFERENCE"])
+    if code == "SQUARED_DIFFERENCE":
+        return d.op(code, *operands(d), **d.scaled(0.5))
+    given = d.scaled(0.015) | ({"zero_point": -128} if code == "RSQRT" else {})
+    options = {"approximate": d.pick([True, False])} if code == "GELU" else {}
+    return d.op(code, [d.data((*d.shape(), 7)[-4:], **given)], **options, **d.scaled(0.02))
+
+
+@layer
+def top_k(d):
+    x = d.data(d.pick([d.shape(), (2, 700)]))
+    shape, q = (*x.shape[:-1], d.number(1, x.shape[-1])), x.quantization
+    outputs = [d.tensor(shape, d.type, q.scale, q.zero_point), d.tensor(shape, "int32")]
+    d.add("TOPK_V2", [x, d.constant(shape[-1])], outputs)
+    return outputs
+
+
+@layer
+def choice(d):
+    (a, b), shape = operands(d, d.pick([None, d.scaled()]))
+    if d.number(0, 1):
+        a, b = (d.op("DEQUANTIZE", [x], type="float32") for x in (a, b))
+    codes = ["EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"]
+    first, second = (d.op(d.pick(codes), [a, b], shape, "bool") for _ in range(2))
+    both = d.op(d.pick(["LOGICAL_AND", "LOGICAL_OR"]), [first, d.op("LOGICAL_NOT", [second])])
+    yes = d.data(shape)
+    no = d.data(shape, scale=yes.quantization.scale, zero_point=yes.quantization.zero_point)
+    chosen = d.tensor(shape, d.type, yes.quantization.scale, yes.quantization.zero_point)
+    d.add(d.pick(["SELECT", "SELECT_V2"]), [both, yes, no], [chosen])
+    return [chosen, d.op("CAST", [first], type="int64"), both]
+
+
+@layer
 def l2_normalization(d):
     return d.op("L2_NORMALIZATION", [d.data()], scale=1 / 128, zero_point=d.lowest + 128)
 
@@ -226,8 +299,8 @@ def conversion(d):
 def arg_max(d):
     x = d.data(d.pick([d.shape(), (2, 300, 3), (3, 1001)]))
     axis, kind = d.number(0, len(x.shape) - 1), d.pick(["int32", "int64"])
-    shape = np.delete(x.shape, axis)
-    return d.op("ARG_MAX", [x, d.constant([axis])], shape, kind, output_type=kind.upper())
+    shape, code = np.delete(x.shape, axis), d.pick(["ARG_MAX", "ARG_MAX", "ARG_MIN"])
+    return d.op(code, [x, d.constant([axis])], shape, kind, output_type=kind.upper())
 
 
 def resized(d, x, size, code):

@@ -1,16 +1,17 @@
-"""Activation functions on 8-bit tensors."""
+"""Functions of one value, on bytes or on the floats that converters leave between bytes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from math import erfc, pi, sqrt
 from typing import Any
 
 import numpy as np
 
 from edgeq.lowering import fixed_point as fp
-from edgeq.lowering.primitives import Formula, Softmax
+from edgeq.lowering.primitives import Formula
 from edgeq.lowering.program import Value
 from edgeq.lowering.rules.arithmetic import elementwise, rescale
-from edgeq.lowering.site import Rule, Site
+from edgeq.lowering.site import ACTIVATIONS, BYTES, FLOAT, NUMBERS, Rule, Site
 from edgeq.model.graph import Array
 
 
@@ -62,7 +63,7 @@ def parametric_relu(site: Site) -> Value:
     return elementwise(site, Formula(formula), site.input(0), site.input(1))
 
 
-def _in_float32(function: Callable[[Array], Array], x: Array) -> Array:
+def in_float32(function: Callable[[Array], Array], x: Array) -> Array:
     """Correctly rounded, so that no platform's maths library shows in the result."""
     return function(x.astype(np.float64)).astype(np.float32)
 
@@ -71,13 +72,16 @@ def curve(function: Callable[[Array], Any], site: Site) -> Value:
     scale, result_scale = _scales(site)
     inverse = np.float32(1) / result_scale
     site.require(np.isfinite(inverse), f"its output scale is {result_scale}")
-    return _unary(
-        site, lambda x: fp.round_half_away(function(x.astype(np.float32) * scale) * inverse)
-    )
+
+    def steps(x: Array) -> Array:
+        real = function(x.astype(np.float32) * scale) * inverse
+        return fp.round_half_away(np.fmin(np.fmax(real, -512), 512))  # NaN is the lowest
+
+    return _unary(site, steps)
 
 
 def _logistic(x: Array) -> Any:
-    return np.float32(1) / (np.float32(1) + _in_float32(np.exp, -x))
+    return np.float32(1) / (np.float32(1) + in_float32(np.exp, -x))
 
 
 def hard_swish(site: Site) -> Value:
@@ -103,57 +107,102 @@ def hard_swish(site: Site) -> Value:
     return _unary(site, swish)
 
 
-def _require_output(site: Site, x: Value, steps: int, zero_point_above_lowest: int) -> None:
-    """The reference writes these operators' results at one scale, whatever the file says."""
-    wanted = np.iinfo(site.dtype(site.result, [x.dtype.name])).min + zero_point_above_lowest
-    scale, zero_point = site.scale(site.result)
-    site.require(x.shape, "its input is a scalar")
-    site.require(
-        abs(scale * steps - 1) < 0.005 and zero_point == wanted,
-        f"its output has scale {scale:g} and zero point {zero_point}, not 1/{steps} and {wanted}",
-    )
+def absolute(site: Site) -> Value:
+    return _rescaled(site, np.abs)
 
 
-def softmax(site: Site) -> Value:
-    x, scale = site.input(0), site.scale(site.tensor(0))[0]
-    _require_output(site, x, 256, 0)
-    site.require(site.options["beta"] >= 0, f"its beta is {site.options['beta']}")
-    real = site.options["beta"] * float(scale) * 2**26
-    multiplier, shift = fp.to_multiplier(min(real, fp.INT32_MAX))
-    distance = np.arange(256)
-    within = distance * 2.0**shift <= 31 << 26  # beyond this, Q5.26 cannot hold the exponent
-    exponents = fp.high_multiply(-distance * within << max(int(shift), 0), multiplier)
-    exponents = fp.rounding_shift(exponents, max(-int(shift), 0))
-    return site.emit(Softmax(fp.exp_of_negative(exponents) * within), [x], x.shape)
+def negative(site: Site) -> Value:
+    return _rescaled(site, np.negative)
 
 
-def _unit_length(zero_point: int, array: Array) -> Any:
-    x, limits = array.astype(np.int64) - zero_point, np.iinfo(array.dtype)
-    multiplier, shift = fp.inverse_square_root((x * x).sum(axis=-1, keepdims=True))
-    steps = (
-        fp.multiply(x, multiplier, shift + 7)
-        if limits.min
-        else fp.multiply(x << 7, multiplier, shift)
-    )
-    return (np.clip(steps, -128, 127) + limits.min + 128).astype(array.dtype)
+def _rescaled(site: Site, function: Callable[[Array], Array]) -> Value:
+    scale, result_scale = _scales(site)
+    ratio = site.requantize(scale / result_scale)
+    return _unary(site, lambda x: fp.multiply(function(x), ratio.multiplier, ratio.shift))
 
 
-def l2_normalization(site: Site) -> Value:
-    x = site.input(0)
-    _require_output(site, x, 128, 128)
-    return site.emit(partial(_unit_length, site.scale(site.tensor(0))[1]), [x], x.shape)
+def inverse_root(site: Site) -> Value:
+    scale, result_scale = _scales(site)
+    ratio = site.requantize(1 / float(np.sqrt(scale) * result_scale))
+
+    def function(x: Array) -> Array:
+        multiplier, shift = fp.inverse_square_root(np.maximum(x, 1))
+        root = fp.multiply(np.ones_like(x), multiplier, shift + 20)
+        return np.where(x > 0, fp.multiply(root, ratio.multiplier, ratio.shift - 20), 255)
+
+    return _unary(site, function)
+
+
+def _elu(x: Array) -> Array:
+    return np.where(x < 0, in_float32(np.expm1, x), x)
+
+
+def _gelu(approximate: bool, x: Array) -> Any:
+    half = np.float32(0.5) * x
+    if approximate:
+        inner = np.float32(sqrt(2 / pi)) * (x + np.float32(0.044715) * x * x * x)
+        return half * (np.float32(1) + in_float32(np.tanh, inner))
+    return half * in_float32(np.vectorize(erfc, [np.float64]), x * np.float32(-sqrt(0.5)))
+
+
+def _float_hard_swish(x: Array) -> Any:
+    return x * np.clip(x + np.float32(3), 0, 6) / np.float32(6)
+
+
+def _float_leaky_relu(alpha: float, x: Array) -> Array:
+    return np.where(x > 0, x, x * np.float32(alpha))
+
+
+def either(
+    function: Callable[[Array], Any], in_bytes: Rule | None = None, types: Sequence[str] = FLOAT
+) -> Rule:
+    """A rule that applies `function` to plain numbers, and to bytes unless they have their own."""
+
+    def rule(site: Site) -> Value | Sequence[Value]:
+        if site.result.type in BYTES:
+            return in_bytes(site) if in_bytes else curve(function, site)
+        x = site.input(0, [site.dtype(site.result, types).name])
+        return elementwise(site, Formula(function), x)
+
+    return rule
+
+
+def _clipping(activation: str) -> Rule:
+    low, high = map(np.float32, ACTIVATIONS[activation])
+    return either(partial(np.clip, a_min=low, a_max=high), partial(relu, activation))
+
+
+def gelu(site: Site) -> Value | Sequence[Value]:
+    return either(partial(_gelu, site.options["approximate"]))(site)
+
+
+def any_leaky_relu(site: Site) -> Value | Sequence[Value]:
+    return either(partial(_float_leaky_relu, site.options["alpha"]), leaky_relu)(site)
+
+
+def _float_inverse_root(x: Array) -> Any:
+    return np.float32(1) / np.sqrt(x)
 
 
 RULES: dict[str, Rule] = {
-    "HARD_SWISH": hard_swish,
-    "L2_NORMALIZATION": l2_normalization,
-    "LEAKY_RELU": leaky_relu,
-    "LOGISTIC": partial(curve, _logistic),
+    "ABS": either(np.abs, absolute, NUMBERS),
+    "CEIL": either(np.ceil),
+    "COS": either(partial(in_float32, np.cos)),
+    "ELU": either(_elu),
+    "EXP": either(partial(in_float32, np.exp)),
+    "FLOOR": either(np.floor),
+    "GELU": gelu,
+    "HARD_SWISH": either(_float_hard_swish, hard_swish),
+    "LEAKY_RELU": any_leaky_relu,
+    "LOG": either(partial(in_float32, np.log)),
+    "LOGISTIC": either(_logistic),
+    "NEG": either(np.negative, negative, NUMBERS),
     "PRELU": parametric_relu,
-    "RELU": partial(relu, "RELU"),
-    "RELU6": partial(relu, "RELU6"),
-    "RELU_0_TO_1": partial(relu, "RELU_0_TO_1"),
-    "RELU_N1_TO_1": partial(relu, "RELU_N1_TO_1"),
-    "SOFTMAX": softmax,
-    "TANH": partial(curve, partial(_in_float32, np.tanh)),
+    **{name: _clipping(name) for name in ("RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1")},
+    "ROUND": either(np.rint),
+    "RSQRT": either(_float_inverse_root, inverse_root),
+    "SIN": either(partial(in_float32, np.sin)),
+    "SQRT": either(np.sqrt),
+    "SQUARE": either(np.square),
+    "TANH": either(partial(in_float32, np.tanh)),
 }

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from edgeq.lowering.fixed_point import Requantize
+from edgeq.lowering import fixed_point as fp
 from edgeq.lowering.primitives import Add, Elementwise, Formula, Multiply, Quantize
 from edgeq.lowering.program import Value
-from edgeq.lowering.site import BYTES, NUMBERS, Rule, Site
+from edgeq.lowering.site import BYTES, FLOAT, NUMBERS, STORED, Rule, Site
 from edgeq.model.graph import Array
 
 
@@ -19,10 +19,10 @@ def elementwise(site: Site, primitive: Elementwise, *inputs: Value) -> Value:
         shape = np.broadcast_shapes(*shapes)
     except ValueError:
         site.invalid(f"the shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
-    return site.emit(primitive, inputs, shape, site.dtype(site.result, NUMBERS))
+    return site.emit(primitive, inputs, shape, site.dtype(site.result, STORED))
 
 
-def rescale(zero_point: int, requantize: Requantize, x: Array) -> Array:
+def rescale(zero_point: int, requantize: fp.Requantize, x: Array) -> Array:
     return requantize(x.astype(np.int64) - zero_point)
 
 
@@ -46,13 +46,8 @@ def dequantize(site: Site) -> Value:
 
 
 def cast(site: Site) -> Value:
-    convert = partial(np.asarray, dtype=site.dtype(site.result, NUMBERS))
-    return elementwise(site, Formula(convert), site.input(0, NUMBERS))
-
-
-def square_root(site: Site) -> Value:
-    site.dtype(site.result, ["float32"])
-    return elementwise(site, Formula(np.sqrt), site.input(0, ["float32"]))
+    convert = partial(np.asarray, dtype=site.dtype(site.result, STORED))
+    return elementwise(site, Formula(convert), site.input(0, STORED))
 
 
 def _operands(site: Site, types: tuple[str, ...] = NUMBERS) -> tuple[Value, Value]:
@@ -91,17 +86,43 @@ def multiply(site: Site) -> Value:
     return elementwise(site, Multiply((a_zero, b_zero), requantize), a, b)
 
 
+def _squared_gap(a: Array, b: Array) -> Any:
+    return np.square(a - b)
+
+
+def squared_difference(site: Site) -> Value:
+    if site.result.type not in BYTES:
+        return plain(_squared_gap, NUMBERS, site)
+    scales = site.scale(site.tensor(0)), site.scale(site.tensor(1))
+    common = 2 * float(max(scale for scale, _ in scales))
+    requantize = site.requantize(common**2 / (float(site.scale(site.result)[0]) * 2**14))
+
+    def formula(*arrays: Array) -> Array:
+        a, b = (
+            fp.multiply((x.astype(np.int64) - zero) << 7, *fp.to_multiplier(float(scale) / common))
+            for x, (scale, zero) in zip(arrays, scales, strict=True)
+        )
+        return requantize(_squared_gap(a, b))
+
+    return elementwise(site, Formula(formula), *_operands(site))
+
+
+def _power(a: Array, b: Array) -> Any:
+    return np.power(a.astype(np.float64), b).astype(np.float32)
+
+
 RULES: dict[str, Rule] = {
     "ADD": partial(add, 1),
     "CAST": cast,
     "DEQUANTIZE": dequantize,
-    "DIV": partial(plain, np.divide, ("float32",)),
+    "DIV": partial(plain, np.divide, FLOAT),
     "FLOOR_DIV": partial(plain, np.floor_divide, ("int32", "int64")),
     "FLOOR_MOD": partial(plain, np.mod, ("int32", "int64")),
     "MAXIMUM": partial(plain, np.maximum, NUMBERS),
     "MINIMUM": partial(plain, np.minimum, NUMBERS),
     "MUL": multiply,
+    "POW": partial(plain, _power, FLOAT),
     "QUANTIZE": quantize,
-    "SQRT": square_root,
+    "SQUARED_DIFFERENCE": squared_difference,
     "SUB": partial(add, -1),
 }

@@ -40,7 +40,7 @@ def _at_result_scale(site: Site, position: int) -> Value:
     return site.emit(Formula(rescale), [x], x.shape)
 
 
-def _join(site: Site, parts: Sequence[Value], axis: int) -> Value:
+def join(site: Site, parts: Sequence[Value], axis: int) -> Value:
     shapes = [part.shape for part in parts]
     others = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
     site.require(len(others) == 1, f"its inputs differ in shape beside axis {axis}")
@@ -50,15 +50,13 @@ def _join(site: Site, parts: Sequence[Value], axis: int) -> Value:
 
 def concatenation(site: Site) -> Value:
     parts = _operands(site)
-    return _join(site, parts, site.axis(site.options["axis"], len(parts[0].shape)))
+    return join(site, parts, site.axis(site.options["axis"], len(parts[0].shape)))
 
 
 def pack(site: Site) -> Value:
     parts = _operands(site)
     axis = site.axis(site.options["axis"], len(parts[0].shape) + 1)
-    return _join(
-        site, [site.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts], axis
-    )
+    return join(site, [site.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts], axis)
 
 
 def _pieces(site: Site, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:

@@ -1,20 +1,19 @@
-"""Convolutions, dense layers, pools and reductions."""
+"""Convolutions, dense layers and pools."""
 
-from dataclasses import replace
 from functools import partial
 from math import prod
 from operator import itemgetter
 
 import numpy as np
 
-from edgeq.lowering.primitives import ArgMax
 from edgeq.lowering.program import Value
-from edgeq.lowering.site import BYTES, NUMBERS, Rule, Site
-from edgeq.lowering.windows import AveragePool, Conv, MaxPool, Pair, SumPool, Window
+from edgeq.lowering.rules.matmul import product
+from edgeq.lowering.rules.reductions import require_reducible
+from edgeq.lowering.site import BYTES, Rule, Site
+from edgeq.lowering.windows import AveragePool, Conv, MaxPool, Pair, Window
 from edgeq.model.graph import Array
 
 _WEIGHTS = (*BYTES, "int4")
-_MAX_POOLED = 1 << 22  # values in a window, so that their sum fits 32 bits
 
 
 def conv(site: Site) -> Value:
@@ -34,14 +33,18 @@ def depthwise(site: Site) -> Value:
 
 
 def dense(site: Site) -> Value:
-    x, weights = site.input(0), site.constant(1, _WEIGHTS, rank=2)
+    x, weights = site.input(0), site.input(1, _WEIGHTS, rank=2)
     if site.options["weights_format"] != "DEFAULT":
         site.unsupported(f"its weights are in the format {site.options['weights_format']}")
     units, depth = weights.shape
     site.require(x.size % depth == 0, f"input {list(x.shape)} is not rows of {depth} values")
     rows = x.size // depth
-    column = site.reshape(x, (1, rows, 1, depth))
-    y = _convolve(site, column, weights[:, None, None], Window((1, 1), (rows, 1)))
+    if weights.data is None:
+        turned = site.transpose(weights, (1, 0))
+        y = product(site, site.reshape(x, (rows, depth)), turned, _bias(site, 2, units))
+    else:
+        column = site.reshape(x, (1, rows, 1, depth))
+        y = _convolve(site, column, weights.data[:, None, None], Window((1, 1), (rows, 1)))
     leading = x.shape[:-1] if site.options["keep_num_dims"] else (rows,)
     return site.reshape(y, (*leading, units))
 
@@ -121,18 +124,23 @@ def _layer(site: Site, x: Value, weights: Array, window: Window, source: int = 0
         site.unsupported(f"{site.tensor(1).place} has no scale", "unsupported-type")
     count = len(quantization.scales)
     site.require(count in (1, channels), f"it has {count} weight scales for {channels} channels")
-    bias = np.zeros(channels, np.int64)
-    if site.has(bias_position):
-        bias = site.constant(bias_position, ("int32",)).astype(np.int64).ravel()
-        site.require(len(bias) == channels, f"it has {len(bias)} biases for {channels} channels")
+    bias = _bias(site, bias_position, channels)
     # The reference's per-tensor kernels, which are uint8's and the dense one, round this product.
     per_tensor = count == 1 and (x.dtype == np.uint8 or site.operator.code == "FULLY_CONNECTED")
-    product = np.multiply(quantization.scales, input_scale, dtype="f4" if per_tensor else "f8")
-    requantize = site.requantize(product.astype(np.float64) / float(site.scale(site.result)[0]))
+    scales = np.multiply(quantization.scales, input_scale, dtype="f4" if per_tensor else "f8")
+    requantize = site.requantize(scales.astype(np.float64) / float(site.scale(site.result)[0]))
     groups = x.shape[3] // weights.shape[3]
     return Conv(
         window, weights, quantization.zero_points, bias, input_zero_point, groups, requantize
     )
+
+
+def _bias(site: Site, position: int, channels: int) -> Array:
+    if not site.has(position):
+        return np.zeros(channels, np.int64)
+    bias = site.constant(position, ("int32",)).astype(np.int64).ravel()
+    site.require(len(bias) == channels, f"it has {len(bias)} biases for {channels} channels")
+    return bias
 
 
 def pool(average: bool, site: Site) -> Value:
@@ -141,70 +149,18 @@ def pool(average: bool, site: Site) -> Value:
     window = _window(
         site, x.shape[1:3], (site.options["filter_height"], site.options["filter_width"])
     )
-    _check_pooled(site, prod(window.size))
+    require_reducible(site, prod(window.size))
     _check_padded(site, x, window)
     counts, limits = window.counts(*x.shape[1:3]), site.limits()
     primitive = AveragePool(window, counts, *limits) if average else MaxPool(window, *limits)
     return site.emit(primitive, [x], (x.shape[0], *window.output, x.shape[3]))
 
 
-def _check_pooled(site: Site, count: int) -> None:
-    if count > _MAX_POOLED:
-        site.unsupported(f"it reduces {count:,} values to one; the limit is {_MAX_POOLED:,}")
-
-
-def _gather_axes(site: Site, x: Value) -> tuple[Value, list[int]]:
-    """The input as [1, before, reduced, after], and the shape of the result."""
-    rank = len(x.shape)
-    axes = sorted({site.axis(axis, rank) for axis in site.integers(1)})
-    kept = [axis for axis in range(rank) if axis not in axes]
-    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    if not site.options.get("keep_dims"):
-        shape = [x.shape[axis] for axis in kept]
-    before = [axis for axis in kept if axes and axis < axes[0]]
-    order = [*before, *axes, *kept[len(before) :]]
-    outer, count = (prod(x.shape[axis] for axis in some) for some in (before, axes))
-    _check_pooled(site, count)
-    x = site.transpose(x, order)
-    return site.reshape(x, (1, outer, count, x.size // outer // count)), shape
-
-
-def mean(site: Site) -> Value:
-    x, shape = _gather_axes(site, site.input(0))
-    _, outer, count, inner = x.shape
-    scale, zero_point = site.scale(site.tensor(0))
-    requantize = site.requantize(float(scale) / float(site.scale(site.result)[0]))
-    # The division by the count goes into the multiplier, rounded down.
-    bits = min(count.bit_length() - 1, 31 + int(requantize.shift))
-    multiplier = (requantize.multiplier << bits) // count
-    requantize = replace(requantize, multiplier=multiplier, shift=requantize.shift - bits)
-    total = SumPool(Window((1, count), (outer, 1)), -zero_point * count, requantize)
-    return site.reshape(site.emit(total, [x], (1, outer, 1, inner), requantize.dtype), shape)
-
-
-def reduce_max(site: Site) -> Value:
-    x, shape = _gather_axes(site, site.input(0))
-    _, outer, count, inner = x.shape
-    largest = MaxPool(Window((1, count), (outer, 1)), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-    return site.reshape(site.emit(largest, [x], (1, outer, 1, inner)), shape)
-
-
-def arg_max(site: Site) -> Value:
-    site.integer(1)
-    x, shape = _gather_axes(site, site.input(0, NUMBERS))
-    dtype = site.dtype(site.result, ("int32", "int64"))
-    positions = site.emit(ArgMax(dtype), [site.reshape(x, x.shape[1:])], x.shape[1::2], dtype)
-    return site.reshape(positions, shape)
-
-
 RULES: dict[str, Rule] = {
-    "ARG_MAX": arg_max,
     "AVERAGE_POOL_2D": partial(pool, True),
     "CONV_2D": conv,
     "DEPTHWISE_CONV_2D": depthwise,
     "FULLY_CONNECTED": dense,
     "MAX_POOL_2D": partial(pool, False),
-    "MEAN": mean,
-    "REDUCE_MAX": reduce_max,
     "TRANSPOSE_CONV": transposed_conv,
 }

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from edgeq.lowering.primitives import ArgMax, Bilinear, Lookup, Quantize, Softmax
+from edgeq.lowering.primitives import ArgMax, Bilinear, Lookup, MatMul, Quantize, Softmax
 from edgeq.lowering.program import Program, Step, Value
 from edgeq.lowering.windows import AveragePool, Conv, MaxPool, SumPool
 from edgeq.runtime.native.arena import Address, Buffer
@@ -16,6 +16,7 @@ from edgeq.runtime.native.kernels import (
     depthwise,
     elementwise,
     gather,
+    matmul,
     pool,
     resize,
     softmax,
@@ -34,6 +35,7 @@ _KERNELS: dict[type, Callable[[Isa, Step, Any], Kernel]] = {
     Conv: conv.convolve,
     Depthwise: depthwise.depthwise,
     Lookup: elementwise.table,
+    MatMul: matmul.matmul,
     MaxPool: pool.max_pool,
     Quantize: elementwise.quantize,
     Softmax: softmax.softmax,

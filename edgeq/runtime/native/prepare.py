@@ -12,6 +12,7 @@ from edgeq.lowering.primitives import (
     Bilinear,
     Formula,
     Lookup,
+    MatMul,
     Move,
     Pad,
     Quantize,
@@ -48,6 +49,8 @@ def _has_kernel(step: Step) -> bool:
     if isinstance(step.primitive, Conv):
         weights = step.primitive.weights
         return int(abs(weights).sum(axis=(1, 2, 3), dtype=np.int64).max()) * 255 <= MAX_SUM
+    if isinstance(step.primitive, MatMul):
+        return step.inputs[0].shape[2] * 255 * 255 <= MAX_SUM
     if isinstance(step.primitive, ArgMax):
         return step.inputs[0].is_byte
     return isinstance(step.primitive, _ALWAYS_NATIVE)

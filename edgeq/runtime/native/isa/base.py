@@ -81,6 +81,12 @@ class Isa(ABC):
     def dot(self, accumulators: Sequence[Var], pairs: Sequence[tuple[Quads, Quads]]) -> list[Var]:
         """One pair of activations and weights for each; a few at once, to space out their steps."""
 
+    def dot_any(
+        self, accumulators: Sequence[Var], pairs: Sequence[tuple[Quads, Quads]]
+    ) -> list[Var]:
+        """`dot` for weights that are not known until run time, so may be any int8."""
+        return self.dot(accumulators, pairs)
+
     @abstractmethod
     def scaler(self, sums: Sums) -> Scaler:
         """The cheapest exact way to requantize these sums."""

@@ -53,6 +53,16 @@ class Neon(Arm):
             for total, product in zip(accumulators, products, strict=True)
         ]
 
+    def dot_any(
+        self, accumulators: Sequence[Var], pairs: Sequence[tuple[Quads, Quads]]
+    ) -> list[Var]:
+        f, totals = accumulators[0].function, list(accumulators)
+        for k, (x, weights) in enumerate(pairs):
+            for halves in zip(x, weights, strict=True):
+                product = f.call("aarch64.neon.smull", "i16", 8, *halves)
+                totals[k] += f.call("aarch64.neon.saddlp", "i32", 4, product)
+        return totals
+
 
 def _halves(quads: Var) -> Quads:
     return quads.part(0, 8), quads.part(8, 8)
