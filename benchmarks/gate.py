@@ -14,6 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+from edgeq.quality.metrics import mark_classes
 
 import edgeq
 from edgeq.model.graph import Array
@@ -21,13 +22,12 @@ from edgeq.quality.drift import Monitor
 from edgeq.quality.gate import gate, samples_for
 from edgeq.quality.latency import Recorder
 from edgeq.quality.marking import mark
-from edgeq.quality.metrics import mark_classes
 from edgeq.quality.reference import reference
 from edgeq.quality.rules import judge_accuracy, judge_classes
-from edgeq.quality.sample_files import read_samples
-from edgeq.quality.samples import Samples
 from edgeq.quality.verdict import Limits, Verdict
 from edgeq.runtime.runner import Runner
+from edgeq.samples.reading import read_samples
+from edgeq.samples.samples import Samples
 
 DRAWS = 1000
 CALLS = 100_000

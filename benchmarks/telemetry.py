@@ -24,7 +24,7 @@ from edgeq.agent.worker.slot import Slot
 from edgeq.ota.messages import REPORT_INTERVAL, Receipt, Reports, encode
 from edgeq.ota.names import Topics
 from edgeq.quality.reference import reference
-from edgeq.quality.sample_files import read_samples
+from edgeq.samples.reading import read_samples
 from tests.support import demo
 
 BURST, BURSTS, ROUNDS = 100, 200, 15

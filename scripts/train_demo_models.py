@@ -23,7 +23,7 @@ from edgeq.model.normalisation import Normalisation
 from edgeq.model.writer import write_model
 from edgeq.quality.calibration import calibrate
 from edgeq.quality.quantize import quantize
-from edgeq.quality.samples import Samples
+from edgeq.samples.samples import Samples
 
 ASSETS = Path(__file__).parent.parent / "edgeq" / "demo" / "assets"
 CLASSES = ["t-shirt", "trouser", "pullover", "dress", "coat"]

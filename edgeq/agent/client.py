@@ -15,9 +15,12 @@ from edgeq.agent import local
 from edgeq.agent.connection import Connection
 from edgeq.errors import DeviceUnavailable, EdgeqError, UsageError
 from edgeq.model.graph import Array
-from edgeq.model.labels import align_labels
-from edgeq.runtime.predict.decode import Prediction, task_of
-from edgeq.runtime.runner import Runner, TensorSpec
+from edgeq.model.normalisation import Normalisation
+from edgeq.runtime.runner import Runner, TensorSpec, checked_inputs
+from edgeq.runtime.scales import conversions, scales_of, unchanged
+from edgeq.tasks.prediction import Prediction
+from edgeq.tasks.task import Call
+from edgeq.tasks.usage import bind
 
 _MOST_HANG_UPS = 4  # in one call; more means that its input brings the worker down
 
@@ -27,15 +30,16 @@ _T = TypeVar("_T")
 class AgentRunner(Runner):
     """Whatever release the agent serves under one name. Threads may share it, and take turns.
 
-    `inputs`, `outputs` and `normalisation` are what `run` takes and gives. They stay as they were
-    at `connect` for as long as types and shapes do. `predict` uses the serving release's own.
+    `inputs`, `outputs` and `normalisation` are what `run` takes and gives. They outlast a release,
+    for as long as types and shapes do. `predict` uses the serving release's own.
     """
 
     release: str  # the id of the release that answered last
     sha256: str  # of its .tflite
 
-    def __init__(self, name: str, socket: Path, timeout: float) -> None:
+    def __init__(self, name: str, socket: Path, timeout: float, own_scales: bool = False) -> None:
         super().__init__((), ())
+        self._own_scales = own_scales
         self.name, self._socket, self._timeout = name, socket, timeout
         self._lock = threading.RLock()
         self._connection: Connection | None = None
@@ -46,8 +50,8 @@ class AgentRunner(Runner):
     def run(self, *arrays: Array) -> list[Array]:
         return self._call(lambda connection: self._run(*arrays))
 
-    def predict(self, *samples: Any, top: int = 5) -> Prediction:
-        return self._call(lambda connection: connection.predict(*samples, top=top))
+    def predict(self, *samples: Any, top: int = 5, threshold: float | None = None) -> Prediction:
+        return self._call(lambda c: c.predict(*samples, top=top, threshold=threshold))
 
     def reset(self) -> None:
         with self._lock:
@@ -70,9 +74,9 @@ class AgentRunner(Runner):
             answered = self._answered
             if answered is None:
                 raise UsageError("there is no answer to give feedback on. Call the model first.")
-            if task_of(answered.inputs, answered.outputs) != "classes":
+            if answered.task.name != "classes":
                 raise UsageError(f"{self.name} is not a classifier, so it takes no feedback.")
-            return f"{answered.release}:{answered.last_call[1][0].argmax()}"
+            return f"{answered.release}:{answered.task.decode(Call(*answered.last_call)).argmax()}"
 
     def feedback(self, label: int | str, receipt: str | None = None) -> None:
         """Give the true class, by index or name, of the last call or of the one with `receipt`."""
@@ -87,9 +91,9 @@ class AgentRunner(Runner):
         local.ask(self._socket, {"do": "feedback", **request}, self._timeout)
 
     def _index(self, label: int | str) -> int:
-        classes = self.outputs[0].shape[-1]
+        classes = self.task.spec.classes
         if isinstance(label, str):
-            names = list(align_labels(self.labels, classes)) if self.labels else []
+            names = list(self.task.class_names(self.labels))
             if label not in names:
                 raise UsageError(f"{self.name} has no class called {label!r}. See `runner.labels`.")
             return names.index(label)
@@ -118,15 +122,14 @@ class AgentRunner(Runner):
         connection.limit_waits(self._timeout)
         for name in ("backend", "labels", "passed_over", "release", "sha256"):
             setattr(self, name, getattr(connection, name))
+        scales = scales_of(connection) if self._own_scales else connection.lasting_scales
         if _layout(connection.inputs) != _layout(self.inputs):
-            self.inputs, self.normalisation = connection.inputs, connection.normalisation
+            self.inputs = tuple(map(TensorSpec.from_json, scales["inputs"]))
+            self.normalisation = Normalisation.of(scales["mean"], scales["std"])
         if _layout(connection.outputs) != _layout(self.outputs):
-            self.outputs = connection.outputs
-        self._run: Callable[..., list[Array]] = connection.run
-        if _meaning(connection) != _meaning(self):
-            from edgeq.agent.translation import translated
-
-            self._run = translated(connection, self)
+            self.outputs = tuple(map(TensorSpec.from_json, scales["outputs"]))
+        self.task = bind(connection.task.spec, self.inputs, self.outputs)
+        self._run = translated(connection, self)
         return connection
 
     def _call(self, call: Callable[[Connection], _T]) -> _T:
@@ -178,9 +181,19 @@ def _layout(specs: Sequence[TensorSpec]) -> list[Any]:
     return [(spec.dtype, spec.shape) for spec in specs]
 
 
-def _meaning(runner: Runner) -> list[Any]:
-    specs = (*runner.inputs, *runner.outputs)
-    return [runner.normalisation, *((spec.scale, spec.zero_point) for spec in specs)]
+def translated(serving: Runner, known: Runner) -> Callable[..., list[Array]]:
+    """`serving.run` in the terms of `known`, whose tensors have the same types and shapes."""
+    theirs, ours = scales_of(serving), scales_of(known)
+    inward, outward = conversions(ours, theirs, "inputs"), conversions(theirs, ours, "outputs")
+    if all(convert is unchanged for convert in (*inward, *outward)):
+        return serving.run
+
+    def run(*arrays: Array) -> list[Array]:
+        inputs = zip(inward, checked_inputs(serving.inputs, arrays), strict=True)
+        outputs = zip(outward, serving.run(*(convert(x) for convert, x in inputs)), strict=True)
+        return [convert(y) for convert, y in outputs]
+
+    return run
 
 
 _RUNNERS: weakref.WeakSet[AgentRunner] = weakref.WeakSet()
@@ -196,12 +209,17 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def connect(
-    name: str, socket: str | os.PathLike[str] | None = None, timeout: float = 30.0
+    name: str,
+    socket: str | os.PathLike[str] | None = None,
+    timeout: float = 30.0,
+    *,
+    own_scales: bool = False,
 ) -> AgentRunner:
     """The model that the local agent serves as `name`, through this release and all later ones.
 
-    A call waits up to `timeout` seconds for an answer, and as long for a restarting agent.
+    A call waits up to `timeout` seconds for an answer, and as long for a restarting agent. With
+    `own_scales`, `run` takes the serving release's scales, and not those that the name began with.
     """
     if not 0 < timeout < 1e9:
         raise UsageError(f"a timeout of {timeout} is no use. Give a number of seconds above zero.")
-    return AgentRunner(name, Path(socket or local.default_socket()).absolute(), timeout)
+    return AgentRunner(name, Path(socket or local.default_socket()).absolute(), timeout, own_scales)

@@ -19,6 +19,8 @@ from edgeq.errors import DeviceUnavailable, EdgeqError, UsageError
 from edgeq.model.graph import Array
 from edgeq.model.normalisation import Normalisation
 from edgeq.runtime.runner import Runner, TensorSpec, checked_inputs
+from edgeq.tasks.spec import TaskSpec
+from edgeq.tasks.usage import as_unstated, bind
 
 
 def acquaint(runner: Runner, greeting: dict[str, Any]) -> None:
@@ -26,6 +28,10 @@ def acquaint(runner: Runner, greeting: dict[str, Any]) -> None:
     runner.normalisation = Normalisation.of(greeting["mean"], greeting["std"])
     runner.labels = greeting["labels"] and tuple(greeting["labels"])
     runner.passed_over = greeting["passed_over"]
+    if spec := greeting.get("task"):
+        runner.task = bind(TaskSpec(**spec), runner.inputs, runner.outputs)
+    else:
+        runner.task = as_unstated(runner.task)
 
 
 class Connection(Runner):
@@ -39,6 +45,10 @@ class Connection(Runner):
             raise local.AgentError(greeting["error"], greeting["code"])
         with os.fdopen(descriptors[0], "r+b") as file:
             self._memory = mmap.mmap(file.fileno(), 0)
+        # It runs with the release's own scales. Those that apps were written for may be older.
+        self.lasting_scales = greeting
+        self._operation = protocol.RUN_OWN if "own" in greeting else protocol.RUN
+        greeting = greeting | greeting.get("own", {})
         super().__init__(
             *(map(TensorSpec.from_json, greeting[side]) for side in ("inputs", "outputs"))
         )
@@ -59,7 +69,7 @@ class Connection(Runner):
             ):
                 return self._run_checked(arrays)
             view[...] = array
-        self._exchange(protocol.RUN)
+        self._exchange(self._operation)
         return [view.copy() for view in self._outputs]
 
     def reset(self) -> None:

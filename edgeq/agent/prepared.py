@@ -27,6 +27,7 @@ class Placement(Struct, frozen=True):
     accuracy: float | None = None
     latency: Histogram | None = None
     reference: dict[str, Any] | None = None  # for drift
+    metric: str = "accuracy"
 
     @property
     def key(self) -> tuple[str, str, str]:

@@ -1,15 +1,18 @@
-"""Finds the samples that `edgeq run` was given: images, arrays, and folders of either."""
+"""Finds the samples that `edgeq run` was given: images, recordings, arrays, and folders."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from edgeq.errors import UsageError
+from edgeq.inputs.encode import arrange, is_image
+from edgeq.inputs.sound import names_a_sound, windows
 from edgeq.model.graph import Array
 from edgeq.model.spec import TensorSpec
-from edgeq.quality.sample_files import load_arrays, take_inputs
-from edgeq.runtime.predict.encode import arrange, is_image
-from edgeq.runtime.predict.images import IMAGE_SUFFIXES
+from edgeq.samples.arrays import load_arrays, take_inputs
+from edgeq.samples.files import files_under, is_media
+from edgeq.tasks.task import Task
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 
@@ -19,30 +22,34 @@ class Sample:
     file: Path
     row: int | None  # its place in a file of several
     values: Sequence[Path | Array]  # one for each of the model's inputs
+    seconds: float | None = None  # where it starts in a recording
 
     def __str__(self) -> str:
+        if self.seconds is not None:
+            return f"{self.file} at {self.seconds:.2f} s"
         return str(self.file) if self.row is None else f"{self.file}[{self.row}]"
 
 
 def files_in(paths: Sequence[Path]) -> list[Path]:
-    suffixes = IMAGE_SUFFIXES + _ARRAY_SUFFIXES
     files = []
     for path in paths:
         found = [path]
         if path.is_dir():
             found = [
-                file
-                for file in sorted(path.rglob("*"))
-                if file.suffix.lower() in suffixes and file.is_file()
-                if not any(part.startswith(".") for part in file.relative_to(path).parts)
+                f for f in files_under(path) if f.suffix.lower() in _ARRAY_SUFFIXES or is_media(f)
             ]
         if not found:
-            raise UsageError(f"{path} holds nothing to run on. Give {', '.join(suffixes)} files.")
+            raise UsageError(f"{path} holds nothing to run on. Give images, recordings or arrays.")
         files += found
     return files
 
 
-def samples_in(file: Path, specs: Sequence[TensorSpec]) -> Iterator[Sample]:
+def samples_in(file: Path, task: Task[Any]) -> Iterator[Sample]:
+    specs = task.inputs
+    if names_a_sound(file):
+        for row, (seconds, window) in enumerate(windows(file, specs[0], task.spec.sample_rate)):
+            yield Sample(file, row, [window], seconds)
+        return
     if file.suffix.lower() not in _ARRAY_SUFFIXES:
         yield Sample(file, None, [file])
         return

@@ -47,7 +47,9 @@ class _Positive(click.ParamType[float]):
 SHARE, POSITIVE = _Share(), _Positive()
 
 _OPTIONS = [
-    click.option("--min-accuracy", type=SHARE, help="Least top-1 or mAP, such as 0.9 or 90%."),
+    click.option(
+        "--min-accuracy", type=SHARE, help="Least main score (top-1, mAP, mean IoU), such as 90%."
+    ),
     click.option(
         "--max-drop",
         type=SHARE,
@@ -57,6 +59,12 @@ _OPTIONS = [
         "--max-class-drop",
         type=SHARE,
         help="Largest significant fall in one class's recall. [default: 10%]",
+    ),
+    click.option(
+        "--max-false-alarms",
+        type=POSITIVE,
+        metavar="FACTOR",
+        help="Largest ratio to the old model's false alarms. [default: a significant 1.25 fails]",
     ),
     click.option("--max-error", type=POSITIVE, help="Largest RMS error from expected outputs."),
     click.option(
@@ -75,10 +83,12 @@ _OPTIONS = [
     click.option(
         "--min-agreement",
         type=SHARE,
-        help="Least agreement with the old model on unlabelled inputs. [default: 90%]",
+        help="Least agreement with the old model on unlabelled inputs. [default: the same]",
     ),
     click.option(
-        "--new-interface", is_flag=True, help="Allow inputs or outputs to differ from the old ones."
+        "--new-interface",
+        is_flag=True,
+        help="Allow tensors or classes to differ from the old ones.",
     ),
     click.option("--top-k", type=click.IntRange(1), help="Also report top-k. [default: 5]"),
 ]

@@ -1,16 +1,15 @@
 """Where `edgeq run --draw` saves its pictures."""
 
 from pathlib import Path
-
-import numpy as np
-from PIL import Image
+from typing import Any
 
 from edgeq.cli._inputs import Sample
 from edgeq.errors import UsageError
-from edgeq.runtime.predict.decode import Prediction
-from edgeq.runtime.predict.draw import draw
-from edgeq.runtime.predict.encode import is_image
-from edgeq.runtime.predict.images import IMAGE_SUFFIXES, open_image
+from edgeq.tasks.canvas import canvas_of
+from edgeq.tasks.prediction import Prediction
+from edgeq.tasks.task import Task
+
+_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".webp")
 
 
 class Pictures:
@@ -19,26 +18,19 @@ class Pictures:
     def __init__(self, target: Path, inputs: list[Path]) -> None:
         self._target = target
         self._taken = {file.resolve() for file in inputs}
-        self._single = target.suffix.lower() in IMAGE_SUFFIXES
+        self._single = target.suffix.lower() in _SUFFIXES
         if target.suffix and not self._single and not target.is_dir():
-            raise UsageError(
-                f"--draw takes a folder, or a file ending in {', '.join(IMAGE_SUFFIXES)}."
-            )
+            raise UsageError(f"--draw takes a folder, or a file ending in {', '.join(_SUFFIXES)}.")
         if self._single and target.resolve() in self._taken:
             raise UsageError(f"--draw {target} would overwrite an input. Choose another name.")
 
-    def save(self, sample: Sample, prediction: Prediction) -> str:
-        source = sample.values[0]
-        if prediction.task == "values":
-            raise UsageError(
-                "--draw needs a model whose outputs are classes, detections or a mask."
-            )
-        if not isinstance(source, Path) and not is_image(source := np.squeeze(source)):
+    def save(self, sample: Sample, task: Task[Any], prediction: Prediction) -> str:
+        if not (canvas := canvas_of(sample.values[0])):
             raise UsageError(f"--draw needs images, and {sample} is not one.")
-        image = open_image(source) if isinstance(source, Path) else Image.fromarray(source)
+        task.draw(canvas, prediction)
         path = self._next_path(sample)
         path.parent.mkdir(parents=True, exist_ok=True)
-        draw(image, prediction).save(path, compress_level=1)
+        canvas.picture.save(path, compress_level=1)
         return str(path)
 
     def _next_path(self, sample: Sample) -> Path:

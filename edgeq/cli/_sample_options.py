@@ -5,8 +5,12 @@ from typing import Any
 
 import click
 
-from edgeq.cli._model_options import FILE
+from edgeq.model.labels import Labels
+from edgeq.ota.names import printable
 from edgeq.preflight.capabilities import BACKENDS
+from edgeq.samples.reading import read_samples
+from edgeq.samples.samples import Samples
+from edgeq.tasks.task import Task
 
 
 class _Output(click.Path):
@@ -25,10 +29,7 @@ OUTPUT = _Output(dir_okay=False, path_type=Path)
 data_option = click.option(
     "--data",
     type=click.Path(exists=True, path_type=Path),
-    help="Samples: an .npz file, a folder per class, or a CSV of images and labels.",
-)
-labels_option = click.option(
-    "--labels", type=FILE, help="Class names: one a line, or 'index name'."
+    help="Samples: a folder, or an .npz, CSV, COCO JSON or data.yaml file. See docs/samples.md.",
 )
 backend_option = click.option(
     "--backend",
@@ -47,3 +48,11 @@ most_option = click.option(
     show_default=True,
     help="Use at most this many, drawn from all over the set.",
 )
+
+
+def read_and_tell(data: Path, task: Task[Any], labels: Labels | None) -> Samples:
+    """The samples, with their notes on standard error."""
+    samples = read_samples(data, task, labels)
+    for note in samples.notes:
+        click.secho(printable(f"note: {note}"), dim=True, err=True)
+    return samples

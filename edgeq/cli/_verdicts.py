@@ -28,7 +28,7 @@ def verdict_json(verdict: Verdict) -> dict[str, Any]:
 
 def print_measures(measures: Sequence[Measure], model: str, baseline: str | None) -> None:
     """A row for each figure. Of many classes, only those that fare worst are listed."""
-    classes = sorted((m for m in measures if m.is_of_a_class), key=_worst_first)
+    classes = sorted((m for m in measures if m.kind == "class"), key=_worst_first)
     hidden = set(classes[_MOST_CLASSES:])
     table = _table("", *([baseline] if baseline else []), model, "")
     for m in measures:
@@ -44,9 +44,8 @@ def print_measures(measures: Sequence[Measure], model: str, baseline: str | None
 def print_boards(verdicts: Mapping[str, Verdict]) -> None:
     table = _table("board", "accuracy", "latency", "")
     for board, verdict in verdicts.items():
-        by_name = {measure.name: measure for measure in verdict.measures}
-        quality = next((by_name[n] for n in ("accuracy", "mAP", "error") if n in by_name), None)
-        row = [board, _change(quality), _change(by_name.get("latency")), verdict.outcome]
+        figures = verdict.of_kind("score", "error", "agreement"), verdict.of_kind("latency")
+        row = [board, *map(_change, figures), verdict.outcome]
         table.add_row(*_texts(row, verdict.outcome))
     Console().print(table)
 
@@ -55,6 +54,8 @@ def print_faults(measures: Iterable[Measure], prefix: str = "") -> None:
     for measure in measures:
         if measure.outcome != "passed":
             say(f"{prefix}{measure.text}", measure.outcome)
+        elif measure.kind == "note":
+            say(f"note: {prefix}{measure.text}")
 
 
 def say(text: str, outcome: str | None = None) -> None:

@@ -1,5 +1,6 @@
 """`edgeq deploy`"""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +15,24 @@ from edgeq.cli._fleet import (
     wait_options,
 )
 from edgeq.cli._limits import POSITIVE, SHARE, limit_options
-from edgeq.cli._model_options import FILE, json_option, normalisation_options
-from edgeq.cli._sample_options import data_option, labels_option
+from edgeq.cli._model_options import FILE, json_option
+from edgeq.cli._progress import progress_bar
+from edgeq.cli._sample_options import data_option
+from edgeq.cli._usage_options import usage_options
+from edgeq.cli._verdicts import print_faults, print_measures, say, verdict_json
 from edgeq.errors import UsageError
 from edgeq.fleet import display
-from edgeq.fleet.candidate import gather
-from edgeq.fleet.devices import load_devices
+from edgeq.fleet.deployment import Deployment
 from edgeq.fleet.folder import Fleet
 from edgeq.fleet.keys import KeyRing
-from edgeq.fleet.releasing import assemble, require_gate, start_rollout
 from edgeq.fleet.rollout import Policy, parse_stages
 from edgeq.fleet.signing import Signing
 from edgeq.fleet.status_values import RolloutStatus
-from edgeq.fleet.survey import require_a_taker, survey, unknown_labels
 from edgeq.fleet.waiting import follow_rollout, require_completed
 from edgeq.ota.names import valid
 from edgeq.ota.plan import parse_selector
 from edgeq.quality.verdict import Limits
+from edgeq.tasks.usage import Given
 
 
 @click.command()
@@ -38,8 +40,7 @@ from edgeq.quality.verdict import Limits
 @click.option("--name", required=True, help="What apps ask for, such as `people`.")
 @fleet_option
 @data_option
-@normalisation_options
-@labels_option
+@usage_options
 @click.option(
     "--on",
     "selector",
@@ -84,15 +85,20 @@ from edgeq.quality.verdict import Limits
 )
 @click.option("--shadow-calls", type=click.IntRange(1), help="How many to compare. [default: 200]")
 @click.option("--no-gate", is_flag=True, help="Do not compare it with the release it replaces.")
-@click.option("--dry-run", is_flag=True, help="Say who can run it, and send nothing.")
+@click.option("--boards-only", is_flag=True, help="Skip the gate here. Boards still run theirs.")
+@click.option("--drop-old-samples", is_flag=True, help="Let --data replace the earlier samples.")
+@click.option("--reset-limits", is_flag=True, help="Inherit no limits from the served release.")
+@click.option("--dry-run", is_flag=True, help="Check it and gate it here, and send nothing.")
 @wait_options
 @keys_option
 @json_option
-def command(models: tuple[Path, ...], name: str, folder: Path, limits: Limits, **o: Any) -> None:
-    """Check a model against the fleet's boards, sign it, and roll it out in stages.
+def command(
+    models: tuple[Path, ...], name: str, folder: Path, given: Given, limits: Limits, **o: Any
+) -> None:
+    """Check a model against the fleet's boards, gate it, sign it, and roll it out in stages.
 
-    Each board tests it against the release that it serves, and switches only if it is as good.
-    Samples, labels and normalisation carry over from the name's previous release. Give a second
+    It is compared here with what its targets serve and with the name's best release, and each
+    board then tests it again. Samples, labels, normalisation and limits carry over. Give a second
     file, compiled for the Edge TPU, and each board takes the best that it can run.
     """
     valid(name, "model name")
@@ -111,23 +117,14 @@ def command(models: tuple[Path, ...], name: str, folder: Path, limits: Limits, *
         signing = Signing(fleet, KeyRing.of_operator(fleet.id, o["keys"]))
         if not o["dry_run"]:
             signing.signer("release")  # fail before the work, if the key is away
-        with screen.busy("checking the model and reading its samples"):
-            candidate = gather(fleet, name, models, o["data"], o["mean"], o["std"], o["labels"])
-            devices = load_devices(fleet.db)
-            groups = survey(fleet, candidate, selector, devices)
-        warnings = [str(finding) for model in candidate.models for finding in model.warnings]
-        screen.show(*display.survey(groups, warnings + unknown_labels(selector, devices)))
-        rollout = None
+        deployment, rollout = Deployment(fleet, name, selector, limits), None
         try:
-            require_a_taker(candidate, groups)
-            if not o["no_gate"]:
-                require_gate(fleet, candidate)
+            with deployment.audited(models[0].name, o["dry_run"]):
+                _examine(deployment, models, given, screen, o)
             if o["dry_run"]:
                 return
             with screen.busy("making deltas and signing"):
-                release = assemble(fleet, candidate, devices, limits)
-                release = replace(release, gate=not o["no_gate"], probation=o["probation"])
-                rollout = start_rollout(fleet, signing, release, selector, groups, policy)
+                rollout, release = deployment.sign(signing, policy, o["probation"])
             screen.show(display.signed(rollout, release))
             if o["wait"]:
                 with screen.live() as show:
@@ -136,5 +133,43 @@ def command(models: tuple[Path, ...], name: str, folder: Path, limits: Limits, *
                     )
                 require_completed(rollout)
         finally:
-            if o["as_json"]:
-                print_json({"targets": groups, "rollout": rollout and RolloutStatus.of(rollout)})
+            if o["as_json"] and deployment.groups is not None:
+                verdicts = deployment.judgement.verdicts.items()
+                status = rollout and RolloutStatus.of(rollout)
+                gate = {what: verdict_json(verdict) for what, verdict in verdicts}
+                print_json({"targets": deployment.groups, "gate": gate, "rollout": status})
+
+
+def _examine(
+    deployment: Deployment,
+    models: Sequence[Path],
+    given: Given,
+    screen: display.Screen,
+    o: dict[str, Any],
+) -> None:
+    """Raises whatever keeps the model from being signed."""
+    with progress_bar("Checking the model and reading its samples") as progress:
+        deployment.prepare(models, given, o["data"], progress)
+    screen.show(*display.survey(deployment.groups or [], deployment.warnings))
+    deployment.require_a_taker()
+    deployment.inherit(
+        limits=not (o["no_gate"] or o["reset_limits"]), samples=not o["drop_old_samples"]
+    )
+    screen.show(
+        *display.candidate(
+            str(deployment.candidate.usage.task), deployment.inherited, deployment.notes
+        )
+    )
+    if o["no_gate"]:
+        return
+    with progress_bar("Testing") as progress:
+        judgement = deployment.gate(here=not o["boards_only"], progress=progress)
+    for note in () if o["as_json"] else judgement.notes:
+        say(f"note: {note}")
+    for what, verdict in () if o["as_json"] else judgement.verdicts.items():
+        shown = [m for m in verdict.measures if m.kind != "class" or m.outcome != "passed"]
+        if any(measure.value is not None for measure in shown):
+            say(f"Tested here, {what}:")
+            print_measures(shown, models[0].name, "before" if judgement.compared else None)
+        print_faults(shown)
+    judgement.require_passed()

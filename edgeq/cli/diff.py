@@ -1,5 +1,6 @@
 """`edgeq diff`: which layer of a quantized model hurts."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -9,20 +10,18 @@ from rich.table import Table
 from rich.text import Text
 
 from edgeq.api import read_file
-from edgeq.cli._model_options import FILE, json_option, normalisation_options
+from edgeq.cli._model_options import FILE, json_option
 from edgeq.cli._progress import progress_bar
-from edgeq.cli._sample_options import OUTPUT, data_option, most_option
+from edgeq.cli._sample_options import OUTPUT, data_option, most_option, read_and_tell
+from edgeq.cli._usage_options import usage_options
 from edgeq.cli._verdicts import say
 from edgeq.files import write_atomically
 from edgeq.model.graph import Graph
-from edgeq.model.metadata import read_metadata
-from edgeq.model.normalisation import Normalisation, Numbers
 from edgeq.model.reader import read_model
-from edgeq.model.spec import TensorSpec
 from edgeq.ota.names import printable
 from edgeq.quality.diff import Comparison, compare, is_float
 from edgeq.quality.diff_page import HEADINGS, cells, conclusions, page
-from edgeq.quality.sample_files import read_samples
+from edgeq.tasks.usage import Given, Usage, usage_of_graph
 
 _NARROW_COLUMNS = 6  # the ranges are left to the page, the JSON and wide terminals
 
@@ -31,7 +30,7 @@ _NARROW_COLUMNS = 6  # the ranges are left to the page, the JSON and wide termin
 @click.argument("reference", type=FILE)
 @click.argument("model", type=FILE)
 @data_option
-@normalisation_options
+@usage_options
 @most_option
 @click.option("--html", type=OUTPUT, help="Also write a page with plots to this file.")
 @json_option
@@ -39,8 +38,7 @@ def command(
     reference: Path,
     model: Path,
     data: Path | None,
-    mean: Numbers | None,
-    std: Numbers | None,
+    given: Given,
     most: int,
     html: Path | None,
     as_json: bool,
@@ -52,15 +50,14 @@ def command(
     """
     if data is None:
         raise click.UsageError("Give samples with --data. They need no labels.")
-    given = Normalisation.of(mean, std)
     sides = [(path, *_read(path, given)) for path in (reference, model)]
     sides.sort(key=lambda side: not is_float(side[1]))  # a float model is always the reference
     (reference, known, theirs), (model, graph, ours) = sides
-    samples = read_samples(data, [TensorSpec.of(tensor) for tensor in graph.main.inputs])
+    either = theirs.normalisation or ours.normalisation
+    theirs, ours = (replace(u, normalisation=u.normalisation or either) for u in (theirs, ours))
+    samples = read_and_tell(data, ours.task, None)
     with progress_bar("Comparing") as progress:
-        comparison = compare(
-            known, graph, samples, (theirs or ours, ours or theirs), most, progress
-        )
+        comparison = compare(known, graph, samples, (theirs, ours), most, progress)
     title = f"{model.name} against {reference.name}, on {comparison.samples:,} samples"
     if html:
         write_atomically(html, page(comparison, printable(title)).encode(), mode=0o644)
@@ -71,9 +68,10 @@ def command(
         _print(comparison)
 
 
-def _read(path: Path, given: Normalisation | None) -> tuple[Graph, Normalisation | None]:
+def _read(path: Path, given: Given) -> tuple[Graph, Usage]:
     data = read_file(path)
-    return read_model(data), given or read_metadata(data).normalisation
+    graph = read_model(data)
+    return graph, usage_of_graph(data, graph, given)
 
 
 def _print(comparison: Comparison) -> None:

@@ -14,9 +14,10 @@ from edgeq.files import size_text
 from edgeq.model.cost import activation_bytes, macs, weight_bytes
 from edgeq.model.describe import describe
 from edgeq.model.graph import Graph, Operator, Tensor
-from edgeq.model.metadata import Metadata, read_metadata
+from edgeq.model.metadata import read_metadata
 from edgeq.model.notation import type_text
 from edgeq.model.reader import read_model
+from edgeq.tasks.usage import Given, Usage, usage_of_graph
 
 _BAR = 8  # characters for the costliest layer
 
@@ -32,8 +33,10 @@ def command(model: Path, device: str | None, as_json: bool) -> None:
     """
     data = read_file(model)
     graph, metadata, report = read_model(data), read_metadata(data), check(data, device)
+    usage = usage_of_graph(data, graph, Given())
     if as_json:
-        whole = {"bytes": len(data), "check": report.to_json(), "metadata": metadata}
+        task = {"task": usage.task.name, "task_parameters": usage.task.spec}
+        whole = {"bytes": len(data), **task, "check": report.to_json(), "metadata": metadata}
         click.echo(msgspec.json.format(msgspec.json.encode(whole | describe(graph))))
         return
     for number, subgraph in enumerate(graph.subgraphs):
@@ -41,7 +44,7 @@ def command(model: Path, device: str | None, as_json: bool) -> None:
         _echo_layers(subgraph.operators)
         click.echo()
     click.secho(f"{model.name}, {size_text(len(data))}", bold=True)
-    echo_table(_summary(graph, metadata))
+    echo_table(_summary(graph, usage))
     heading = (
         f"Backends on {device or 'this device'}" if report.backends else "No device can run it"
     )
@@ -68,13 +71,14 @@ def _echo_layers(operators: Sequence[Operator]) -> None:
     echo_table(rows, right=(0, 2))
 
 
-def _summary(graph: Graph, metadata: Metadata) -> list[list[str]]:
+def _summary(graph: Graph, usage: Usage) -> list[list[str]]:
     ends = (("input", graph.main.inputs), ("output", graph.main.outputs))
     rows = [[end, "{} {}  {}".format(*_typed(t), t.name)] for end, tensors in ends for t in tensors]
-    if metadata.normalisation:
-        rows.append(["normalisation", str(metadata.normalisation)])
-    if metadata.labels:
-        rows.append(["labels", f"{len(metadata.labels):,}, in the file"])
+    rows.append(["task", str(usage.task)])
+    if usage.normalisation:
+        rows.append(["normalisation", str(usage.normalisation)])
+    if usage.labels:
+        rows.append(["labels", f"{len(usage.labels):,}, in the file"])
     return [
         *rows,
         ["MACs", f"{sum(map(macs, graph.operators)):,}"],

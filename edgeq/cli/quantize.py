@@ -3,32 +3,29 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import click
 
-from edgeq.api import check, load, read_file
-from edgeq.cli._model_options import FILE, device_option, json_option, normalisation_options
+from edgeq.api import check, load_as, read_file
+from edgeq.cli._model_options import FILE, device_option, json_option
 from edgeq.cli._progress import progress_bar
-from edgeq.cli._sample_options import OUTPUT, data_option, labels_option, most_option
+from edgeq.cli._sample_options import OUTPUT, data_option, most_option, read_and_tell
+from edgeq.cli._usage_options import usage_options
 from edgeq.cli._verdicts import print_measures, say, verdict_json
 from edgeq.errors import Finding, UsageError
 from edgeq.files import size_text, write_atomically
-from edgeq.model.metadata import read_metadata
-from edgeq.model.normalisation import Normalisation, Numbers
 from edgeq.model.reader import read_model
-from edgeq.model.spec import TensorSpec
 from edgeq.quality.calibration import calibrate, merge_files
 from edgeq.quality.gate import gate
-from edgeq.quality.quantize import left_in_float, quantize, require_quantizer
+from edgeq.quality.quantize import as_float, left_in_float, quantize, require_quantizer
 from edgeq.quality.ranges import DEFAULT_PERCENTILE, METHODS, Method
-from edgeq.quality.sample_files import read_samples
-from edgeq.quality.samples import Samples
 from edgeq.quality.statistics import save_statistics
 from edgeq.quality.verdict import Limits, Verdict
+from edgeq.samples.samples import Samples
+from edgeq.tasks.usage import Given, usage_of_graph
 
 # The two differ in type by design, and which is faster on this machine says little of a board.
-_ACCURACY_ONLY = Limits(new_interface=True, max_slowdown=1e9)
+_ACCURACY_ONLY = Limits(new_interface=True, max_slowdown=1e9, min_agreement=0.9)
 
 
 @click.command()
@@ -56,8 +53,7 @@ _ACCURACY_ONLY = Limits(new_interface=True, max_slowdown=1e9)
     help=f"For that method, which it implies. [default: {DEFAULT_PERCENTILE}]",
 )
 @most_option
-@normalisation_options
-@labels_option
+@usage_options
 @device_option
 @json_option
 @click.pass_context
@@ -72,13 +68,11 @@ def command(
     method: Method | None,
     percentile: float | None,
     most: int,
-    mean: Numbers | None,
-    std: Numbers | None,
-    labels: Path | None,
+    given: Given,
     device: str | None,
     as_json: bool,
 ) -> None:
-    """Make a full-int8 model from a float one, check it, and compare their accuracy.
+    """Make a full-int8 model from a float or hybrid one, check it, and compare their accuracy.
 
     \b
     edgeq quantize float.tflite --data train.npz --mean 0 --std 255 -o int8.tflite
@@ -90,29 +84,29 @@ def command(
     if percentile and method not in (None, "percentile"):
         raise click.UsageError(f"--percentile has no meaning for --method {method}.")
     method = method or ("percentile" if percentile else "min-max")
-    output = _output(model, output, save_stats, [data, labels, *stats, *more_stats])
-    source, samples = read_file(model), None
-    if data:
-        samples = read_samples(data, list(map(TensorSpec.of, read_model(source).main.inputs)))
+    output = _output(model, output, save_stats, [data, ctx.params["labels"], *stats, *more_stats])
+    original = read_file(model)
+    source = as_float(original)
+    usage = usage_of_graph(source, read_model(source), given)
+    samples = read_and_tell(data, usage.task, usage.labels) if data else None
     if stats:
         statistics = merge_files([*stats, *more_stats], source)
     else:
         assert samples is not None
-        normalisation = Normalisation.of(mean, std) or read_metadata(source).normalisation
         with progress_bar("Calibrating") as progress:
-            statistics = calibrate(source, samples, normalisation, most, progress)
+            statistics = calibrate(source, samples, usage, most, progress)
     if save_stats:
         save_statistics(statistics, save_stats)
 
     findings, verdict = list[Finding](), None
     if output:
         result = quantize(source, statistics, method, percentile or DEFAULT_PERCENTILE)
-        report = check(result, device, mean=mean, std=std)
+        report = check(result, device, mean=ctx.params["mean"], std=ctx.params["std"])
         report.require()
         findings = [*report.findings, *left_in_float(read_model(result))]
         write_atomically(output, result, mode=0o644)
         if samples is not None:
-            verdict = _compare(source, result, samples, mean=mean, std=std, labels=labels)
+            verdict = _compare(original, result, samples, given)
 
     if as_json:
         summary = {
@@ -128,7 +122,7 @@ def command(
         if save_stats:
             say(f"Wrote {save_stats}: statistics of {statistics.samples:,} samples.")
         if output:
-            sizes = f"{size_text(len(source))} to {size_text(len(result))}"
+            sizes = f"{size_text(len(original))} to {size_text(len(result))}"
             say(f"Wrote {output}: {sizes}, by {method} over {statistics.samples:,} samples.")
             _print_result(findings, verdict)
     ctx.exit(1 if verdict and verdict.outcome == "failed" else 0)
@@ -152,10 +146,10 @@ def _output(
     return output
 
 
-def _compare(source: bytes, result: bytes, samples: Samples, **feeding: Any) -> Verdict:
-    old, new = load(source, **feeding), load(result, **feeding)
-    if samples.names and not new.labels:  # class folders are fine for calibration without labels
-        samples = Samples(samples.inputs)
+def _compare(source: bytes, result: bytes, samples: Samples, given: Given) -> Verdict:
+    old, new = load_as(source, given), load_as(result, given)
+    if samples.names and not (new.labels or samples.ordered_names):
+        samples = Samples(samples.inputs)  # class folders are fine for calibration without labels
     with old, new, progress_bar("Testing") as progress:
         return gate(new, samples, _ACCURACY_ONLY, baseline=old, progress=progress)
 
@@ -168,7 +162,7 @@ def _print_result(findings: list[Finding], verdict: Verdict | None) -> None:
         return
     say(f"It passes the check. On {verdict.samples:,} samples:")
     click.echo()
-    shown = [m for m in verdict.measures if not m.is_of_a_class or m.outcome != "passed"]
+    shown = [m for m in verdict.measures if m.kind != "class" or m.outcome != "passed"]
     print_measures(shown, "int8", "float")
     if verdict.outcome == "failed":
         click.echo()

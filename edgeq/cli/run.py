@@ -2,25 +2,23 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
-from textwrap import shorten
 
 import click
 import numpy as np
 
-from edgeq.api import load
+from edgeq.api import load_as
 from edgeq.cli._inputs import Sample, files_in, samples_in
-from edgeq.cli._model_options import FILE, json_option, normalisation_options
+from edgeq.cli._model_options import FILE, json_option
 from edgeq.cli._pictures import Pictures
 from edgeq.cli._progress import progress_bar
-from edgeq.cli._sample_options import backend_option, labels_option, threads_option
+from edgeq.cli._sample_options import backend_option, threads_option
+from edgeq.cli._usage_options import usage_options
 from edgeq.errors import UsageError
-from edgeq.runtime.predict.decode import Prediction
-from edgeq.runtime.predict.encode import pixel_normalisation
+from edgeq.inputs.encode import pixel_normalisation
 from edgeq.runtime.runner import Runner
-
-_BAR = 20
+from edgeq.tasks.prediction import Prediction
+from edgeq.tasks.usage import Given
 
 Answers = Iterator[tuple[Sample, Prediction, str | None]]  # with where each was drawn
 
@@ -28,23 +26,20 @@ Answers = Iterator[tuple[Sample, Prediction, str | None]]  # with where each was
 @click.command()
 @click.argument("model", type=FILE)
 @click.argument("inputs", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
-@normalisation_options
-@labels_option
+@usage_options
 @click.option(
     "--top", type=click.IntRange(1), default=5, show_default=True, help="Classes to show."
 )
 @click.option(
     "--threshold",
     type=click.FloatRange(0, 1),
-    default=0.4,
-    show_default=True,
-    help="The least score of a detection.",
+    help="The least score of a detection or a pose. [default: 0.25 for YOLO, 0.4 for SSD]",
 )
 @click.option(
     "--draw",
     "picture",
     type=click.Path(path_type=Path),
-    help="Save boxes, masks or classes as a picture: a .png or .jpg, or a folder for several.",
+    help="Save the answer as a picture: a .png or .jpg, or a folder for several.",
 )
 @backend_option
 @threads_option
@@ -52,26 +47,25 @@ Answers = Iterator[tuple[Sample, Prediction, str | None]]  # with where each was
 def command(
     model: Path,
     inputs: tuple[Path, ...],
-    mean: tuple[float, ...] | None,
-    std: tuple[float, ...] | None,
-    labels: Path | None,
+    given: Given,
     top: int,
-    threshold: float,
+    threshold: float | None,
     picture: Path | None,
     backend: str,
     threads: int,
     as_json: bool,
 ) -> None:
-    """Run MODEL on INPUTS: JPEG, PNG, BMP or WebP images, .npy or .npz arrays, or folders.
+    """Run MODEL on INPUTS: images, recordings, .npy or .npz arrays, or folders.
 
-    Normalisation and labels come from the model's metadata unless they are given.
+    The task, normalisation and labels come from the model unless they are given.
     """
     files = files_in(inputs)
-    runner = load(model, backend, threads, mean=mean, std=std, labels=labels)
+    runner = load_as(model, given, backend, threads)
+    threshold = runner.task.acts_at if threshold is None else threshold
     pictures = Pictures(picture, files) if picture else None
     unread: list[Path] = []
     answers = (
-        (sample, answer, pictures.save(sample, answer) if pictures else None)
+        (sample, answer, pictures.save(sample, runner.task, answer) if pictures else None)
         for sample, answer in _predictions(runner, files, top, threshold, unread)
     )
     if as_json:
@@ -87,10 +81,8 @@ def _predictions(
 ) -> Iterator[tuple[Sample, Prediction]]:
     for file in files:
         try:
-            for sample in samples_in(file, runner.inputs):
-                whole = runner.predict(*sample.values, top=top)
-                likely = tuple(found for found in whole.detections if found.score >= threshold)
-                yield sample, replace(whole, detections=likely)
+            for sample in samples_in(file, runner.task):
+                yield sample, runner.predict(*sample.values, top=top, threshold=threshold)
         except UsageError as error:
             if not str(error).startswith(str(file)):  # the next file would fare no better
                 raise UsageError(f"{file}: {error}") from None
@@ -102,7 +94,10 @@ def _echo_json(runner: Runner, answers: Answers, files: list[Path]) -> None:
     results, positions = [], {file: position for position, file in enumerate(files)}
     with progress_bar("Running") as progress:
         for sample, prediction, saved in answers:
-            results.append({"input": str(sample), "picture": saved, **prediction.to_json()})
+            start = {} if sample.seconds is None else {"seconds": sample.seconds}
+            results.append(
+                {"input": str(sample), **start, "picture": saved, **prediction.to_json()}
+            )
             progress(positions[sample.file], len(files))
     whole = {"backend": runner.backend, "passed_over": runner.passed_over, "results": results}
     click.echo(json.dumps(whole))
@@ -112,16 +107,16 @@ def _echo_text(runner: Runner, answers: Answers) -> None:
     for number, (sample, prediction, saved) in enumerate(answers):
         if not number:
             click.secho(_preamble(runner, sample), dim=True, err=True)
-            if prediction.task != "values" and not runner.labels:
+            if runner.task.spec.classes and not runner.task.class_names(runner.labels):
                 click.secho("no labels: name the classes with --labels FILE", dim=True, err=True)
         click.secho(click.format_filename(str(sample)), bold=True)
-        click.echo("\n".join(_lines(runner, prediction)))
+        click.echo("\n".join(f"  {line}" for line in runner.task.lines(prediction)))
         if saved:
             click.echo(f"  drawn in {click.format_filename(saved)}")
 
 
 def _preamble(runner: Runner, sample: Sample) -> str:
-    text = f"backend {runner.backend}"
+    text = f"backend {runner.backend}; {runner.task}"
     first, spec = sample.values[0], runner.inputs[0]
     if runner.normalisation:
         text += f"; {runner.normalisation}"
@@ -131,27 +126,3 @@ def _preamble(runner: Runner, sample: Sample) -> str:
         f"\n  not {name}: {why}" for name, why in runner.passed_over.items() if name != "edgetpu"
     )
     return text + "".join(skipped)
-
-
-def _lines(runner: Runner, prediction: Prediction) -> list[str]:
-    if prediction.task == "values":
-        return [
-            f"  {spec.name} {list(output.shape)}: "
-            + np.array2string(output.ravel(), 10**6, 4, threshold=12, edgeitems=4)
-            for spec, output in zip(runner.outputs, prediction.outputs, strict=True)
-        ]
-    if prediction.task == "detections":
-        return [
-            "  {:5.2f}  {:20} top {:.2f}  left {:.2f}  bottom {:.2f}  right {:.2f}".format(
-                d.score, d.name, *d.box
-            )
-            for d in prediction.detections
-        ] or ["  nothing found"]
-    shares = all(0 <= found.score <= 1 for found in prediction.classes)  # rather than logits
-    return [
-        f"  {found.score:7.3f}  "
-        + (f"{'#' * round(_BAR * found.score):{_BAR}}  " if shares else "")
-        + shorten(found.name, 60, placeholder="...")
-        for found in prediction.classes
-        if found.score or not shares or found is prediction.best
-    ]

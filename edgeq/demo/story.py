@@ -12,6 +12,7 @@ import numpy as np
 import edgeq
 from edgeq.demo.stage import DEVICES, Stage
 from edgeq.errors import EdgeqError
+from edgeq.model.builder import GraphBuilder
 from edgeq.model.reader import read_model
 from edgeq.model.writer import write_model
 
@@ -54,18 +55,16 @@ class Apps:
 
 def tell(stage: Stage, stay: bool) -> None:
     shutil.copytree(ASSETS, stage.home, dirs_exist_ok=True)
-    (stage.home / "broken.tflite").write_bytes(broken((ASSETS / "v2.tflite").read_bytes()))
+    for spoil in (broken, slow):
+        spoilt = spoil((ASSETS / "v2.tflite").read_bytes())
+        (stage.home / f"{spoil.__name__}.tflite").write_bytes(spoilt)
     samples = "--data samples.npz --labels labels.txt --mean 0 --std 255"
     _step(stage, "Roll a classifier out to three agents", f"deploy v1.tflite {samples} {_DEPLOY}")
     with Apps(stage) as apps:
         _step(stage, "Replace it while apps call it", f"deploy v2.tflite {_DEPLOY}")
         _step(stage, "A broken model is never sent", f"deploy broken.tflite {_DEPLOY}", 1)
-        _step(
-            stage,
-            "A less accurate one stops at the first board",
-            f"deploy worse.tflite {_DEPLOY}",
-            1,
-        )
+        _step(stage, "Nor is a less accurate one", f"deploy worse.tflite {_DEPLOY}", 1)
+        _step(stage, "The first board refuses a slow one", f"deploy slow.tflite {_DEPLOY}", 1)
         _step(stage, "The good one is still serving everywhere", "status")
         if apps.failure or not apps.calls:
             raise EdgeqError(f"the demo's apps got no answer: {apps.failure}")
@@ -85,6 +84,23 @@ def broken(model: bytes) -> bytes:
     )
     tensors = tuple(edited if tensor is bias else tensor for tensor in graph.main.tensors)
     return write_model(replace(graph, subgraphs=(replace(graph.main, tensors=tensors),)))
+
+
+def slow(model: bytes) -> bytes:
+    """The model behind three wide layers that change nothing, so only a clock can fault it."""
+    graph, b = read_model(model), GraphBuilder()
+    (x,) = (image,) = graph.main.inputs
+    b.tensors = list(graph.main.tensors)
+    for channels in (128, 128, image.shape[3]):
+        weights = np.zeros((channels, 3, 3, x.shape[3]))
+        weights[0, 1, 1, 0] = 1
+        x = b.conv(x, b.constant(weights, "int8", scale=1.0), np.zeros(channels))
+    rest = (
+        replace(op, inputs=tuple(x if tensor is image else tensor for tensor in op.inputs))
+        for op in graph.main.operators
+    )
+    main = replace(graph.main, tensors=tuple(b.tensors), operators=(*b.operators, *rest))
+    return write_model(replace(graph, subgraphs=(main,)))
 
 
 def _step(stage: Stage, title: str, command: str, exit_code: int = 0) -> None:

@@ -12,8 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from edgeq.model.builder import GraphBuilder
 from edgeq.model.graph import Array, Tensor
-from edgeq.model.spec import TensorSpec
-from edgeq.runtime.predict.decode import dequantize
+from edgeq.model.spec import TensorSpec, dequantize
 
 _CHANNELS = 16
 _INPUT_SCALE, _WEIGHT_SCALE = 0.02, 0.005

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from edgeq.device.probe import backend_to_load, memory, probe
 from edgeq.device.trial import try_on_vendor
 from edgeq.errors import DeviceUnavailable, EdgeqError, ModelRejected, UsageError
+from edgeq.model.graph import Graph
 from edgeq.model.normalisation import Normalisation
 from edgeq.preflight.capabilities import BACKENDS
 from edgeq.preflight.check import Preflight
@@ -39,7 +40,7 @@ def require_vendor(data: bytes, delegated: bool) -> None:
 
 def load_here(
     data: bytes, backend: str, threads: int, normalisation: Normalisation | None
-) -> Runner:
+) -> tuple[Runner, Graph]:
     if backend not in ("auto", *BACKENDS):
         raise UsageError(f"there is no backend {backend!r}. Name auto, {', '.join(BACKENDS)}.")
     preflight = Preflight(data, normalisation)
@@ -60,6 +61,6 @@ def load_here(
                 refusals = (unavailable(name, str(failure).rstrip(".")),)
             else:
                 runner.passed_over = tried.reasons
-                return runner
+                return runner, graph
         tried = tried.refusing(name, refusals)
     raise ModelRejected(tried.findings)

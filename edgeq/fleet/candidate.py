@@ -1,39 +1,42 @@
-"""A model on its way to being a release: its files, samples, labels and normalisation.
+"""A model on its way to being a release: its files, task, samples, labels and normalisation.
 
-What the operator leaves out comes from the model's own metadata, or else from the name's previous
-release. Whatever can be found wrong here is refused here, before any board is troubled with it.
+What the operator leaves out comes from the model itself, or else from the release that the targets
+serve. Whatever can be found wrong here is refused here, before any board is troubled with it.
 """
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-import msgspec
+import numpy as np
 
-from edgeq.api import load, own_metadata
+from edgeq.api import load_as
 from edgeq.errors import DeviceUnavailable, Finding, ModelRejected, UsageError
 from edgeq.fleet.folder import Fleet
-from edgeq.fleet.ledger import Ledger
-from edgeq.fleet.rollout import IN_PLAN, WITHDRAWN
-from edgeq.model.labels import Labels, read_labels
-from edgeq.model.metadata import Metadata
-from edgeq.model.normalisation import Normalisation, Numbers
+from edgeq.fleet.lineage import Lineage, given_by, stored_labels
+from edgeq.inputs.sound import waveform_shape
+from edgeq.model.cost import macs
+from edgeq.model.labels import Labels
+from edgeq.model.normalisation import Normalisation
 from edgeq.model.reader import read_model
-from edgeq.model.spec import TensorSpec
 from edgeq.ota.release import LARGEST_FILE, Release
 from edgeq.preflight.check import Preflight
-from edgeq.quality.classes import class_names
+from edgeq.quality.fitting import class_names, learn_from
 from edgeq.quality.gate import samples_for
 from edgeq.quality.interface import interface_changes
 from edgeq.quality.recording import record
-from edgeq.quality.sample_files import read_samples
-from edgeq.quality.samples import Samples, pack_samples, unpack_samples
 from edgeq.runtime.runner import Runner
+from edgeq.runtime.scales import scales_of
+from edgeq.samples.packing import pack_samples, unpack_samples
+from edgeq.samples.reading import read_samples
+from edgeq.samples.samples import Progress, Samples
+from edgeq.tasks.names import moved_classes
+from edgeq.tasks.usage import Given, Usage, usage_of_graph
 
 Kind = Literal["edgetpu", "cpu"]
-_QUICKEST_TO_LOAD = ("numpy", "auto")  # the first compiles nothing
+_WORTH_COMPILING = 10**9  # multiply-adds in all
 
 
 @dataclass(frozen=True)
@@ -47,85 +50,181 @@ class Model:
         return self.preflight.findings  # one with errors never becomes a candidate
 
 
+class Described(Runner):
+    """A model's interface and usage, where this machine need not or cannot run it."""
+
+    backend = "none"
+
+    def __init__(self, data: bytes, given: Given) -> None:
+        usage = usage_of_graph(data, read_model(data), given)
+        super().__init__(usage.task.inputs, usage.task.outputs)
+        self.use(usage)
+
+    def run(self, *arrays: Any) -> list[Any]:
+        raise DeviceUnavailable("the model is not loaded.")
+
+
 @dataclass(frozen=True)
 class Candidate:
     name: str
     models: list[Model]  # best first
-    normalisation: Normalisation | None
-    labels: Labels | None
-    samples: bytes | None
+    usage: Usage
+    packed: bytes | None  # the samples, as boards will get them
+    samples: Samples | None  # read back from that
     recording: bytes | None
-    runs_here: bool
+    runner: Runner | None  # None if only the boards can run it
     announced: bool  # it keeps an interface that an earlier release brought in on purpose
+    scales: dict[str, Any] | None  # that apps of the served release use, if they are not its own
+    inherited: list[str]  # what comes from the served release
+    notes: tuple[str, ...]
+
+    def as_numbered_by(self, samples: Samples, labels: Labels | None) -> Samples:
+        """Samples whose class numbers follow these labels, with the candidate's numbers."""
+        return samples if samples.names else samples.renumbered(_moved(labels, self.usage))
 
 
 def gather(
     fleet: Fleet,
     name: str,
     paths: Sequence[Path],
+    lineage: Lineage,
+    given: Given,
     data: Path | None = None,
-    mean: Numbers | None = None,
-    std: Numbers | None = None,
-    labels: Path | None = None,
+    progress: Progress | None = None,
 ) -> Candidate:
-    previous = previous_release(fleet, name)
-    files = [_read(path) for path in paths]
-    embedded, normalisation = _embedded(files[0]), Normalisation.of(mean, std)
-    if previous and not (normalisation or embedded.normalisation):  # boards read the metadata
-        normalisation = _normalisation_of(fleet, previous)
-    models = _variants(files, normalisation)
-
-    names = read_labels(labels) if labels else embedded.labels or _labels_of(fleet, previous)
-    packed = None
-    if data:
-        inputs = [
-            TensorSpec.of(tensor) for tensor in models[-1].preflight.sound_graph().main.inputs
-        ]
-        packed = pack_samples(read_samples(data, inputs, names))
-    elif previous and previous.samples:
-        packed = fleet.files.read(previous.samples.sha256, ", or give --data")
-    samples = unpack_samples(packed) if packed else None
-    ways = ("auto",) if samples and not samples.labelled else _QUICKEST_TO_LOAD
-    recording, announced = None, False
-    if runner := _load(models[-1].data, normalisation, names, ways):
-        try:
-            recording = _rehearse(runner, samples)
-        except UsageError as error:
-            if previous and not (data and labels):
-                source = f"What was not given comes from {name} #{previous.number}."
-                raise UsageError(f"{error} {source}") from None
-            raise
-        announced = previous is not None and _keeps_announced(fleet, previous, runner)
+    previous = lineage.source.release if lineage.source else None
+    files, inherited = [_read(path) for path in paths], list[str]()
+    try:
+        if previous:
+            given = _completed(fleet, given, files, previous, inherited)
+        models = _variants(files, given.normalisation)
+        model = Described(models[-1].data, given)
+        packed, notes = None, tuple[str, ...]()
+        if data:
+            read = read_samples(data, model.task, model.labels)
+            learn_from(read, model)
+            numbered = read if model.labels or not read.ordered_names else replace(read, names=())
+            packed, notes = pack_samples(numbered, model.task, progress), read.notes
+        elif previous and previous.samples:
+            packed = fleet.files.read(previous.samples.sha256, ", or give --data")
+            inherited.append("samples")
+        samples = unpack_samples(packed) if packed else None
+        fitted = samples_for(model, samples) if samples else None
+        usage = Usage(model.task, model.normalisation, _plain_labels(model))
+        if previous and samples and not (data or samples.names) and samples.labelled_with:
+            _require_same_numbers(fleet, previous, usage)
+    except UsageError as error:
+        if inherited and lineage.source:
+            source = f"The {', '.join(inherited)} came from {lineage.source.rollout.title}."
+            raise UsageError(f"{error} {source}") from None
+        raise
+    stated = Given(given.normalisation, usage.labels, usage.task.spec)
+    runner = runner_for(models[-1].data, stated, len(samples or ()))
+    recording = record(runner, fitted) if runner and fitted and not fitted.labelled else None
+    old = _described(fleet, previous) if previous and lineage.served else None
+    announced = scales = None
+    if previous and old:
+        # A board that was away for the release that changed the interface must take this one too.
+        brought_in = previous.limits.new_interface or not previous.gate
+        announced = brought_in and not interface_changes(model, old)
+        scales = _lasting_scales(previous.scales or scales_of(old), scales_of(model))
     return Candidate(
-        name, models, normalisation, names or None, packed, recording, bool(runner), announced
+        name,
+        models,
+        usage,
+        packed,
+        samples,
+        recording,
+        runner,
+        bool(announced),
+        scales,
+        inherited,
+        notes,
     )
 
 
-def previous_release(fleet: Fleet, name: str) -> Release | None:
-    """The newest release that was not withdrawn, or failing that the newest."""
-    ledger = Ledger(fleet.db)
-    rollouts = ledger.rollouts(name, IN_PLAN) or ledger.rollouts(name, WITHDRAWN)
-    return fleet.release(rollouts[0].release) if rollouts else None
+def runner_for(model: bytes, given: Given, samples: int) -> Runner | None:
+    """None if only the boards can run it."""
+    work = samples * sum(map(macs, read_model(model).operators))
+    for backend in ("auto",) if work > _WORTH_COMPILING else ("numpy", "auto"):
+        with suppress(ModelRejected, DeviceUnavailable):
+            return load_as(model, given, backend)
+    return None
 
 
-def _embedded(model: bytes) -> Metadata:
-    main = read_model(model).main
-    inputs, outputs = ([*map(TensorSpec.of, side)] for side in (main.inputs, main.outputs))
-    return own_metadata(model, inputs, outputs)
+def _completed(
+    fleet: Fleet, given: Given, files: list[bytes], previous: Release, inherited: list[str]
+) -> Given:
+    """With what neither the operator nor the model says taken from the release before."""
+    own = [Described(file, replace(given, labels=None)) for file in files]
+    if not any(each.normalisation for each in own):
+        if not (normalisation := Normalisation.of(previous.mean, previous.std)):
+            old = fleet.files.read(previous.variants[0].model.sha256, ", or give --mean and --std")
+            normalisation = Described(old, Given()).normalisation
+        given = replace(given, normalisation=normalisation)
+        inherited += [f"normalisation ({normalisation})"] * bool(normalisation)
+    if not (given.labels or any(each.labels for each in own)) and previous.labels:
+        given = replace(given, labels=stored_labels(fleet, previous.labels))
+        inherited.append("labels")
+    if task := previous.task:
+        if not given.task and any(task.name == spec.name for spec in own[-1].task.alternatives):
+            given = replace(given, task=task.name)
+            inherited.append("task")
+        same_window = own[-1].task.spec.sample_rate is None and waveform_shape(own[-1].inputs[0])
+        if task.sample_rate and same_window:
+            given = replace(given, sample_rate=task.sample_rate)
+            inherited.append("sample rate")
+    return given
 
 
-def _normalisation_of(fleet: Fleet, release: Release) -> Normalisation | None:
-    if given := Normalisation.of(release.mean, release.std):
-        return given
-    model = fleet.files.read(release.variants[0].model.sha256, ", or give --mean and --std")
-    return _embedded(model).normalisation
-
-
-def _labels_of(fleet: Fleet, release: Release | None) -> Labels | None:
-    if release is None or release.labels is None:
+def _plain_labels(model: Runner) -> Labels | None:
+    """A release lists them with no indices, so any that their file marked as spare must go."""
+    if not model.labels:
         return None
-    stored = fleet.files.read(release.labels.sha256, ", or give --labels")
-    return msgspec.json.decode(stored, type=Labels)
+    with suppress(UsageError):
+        model.task.class_names(tuple(model.labels))
+        return tuple(model.labels)
+    return tuple(class_names(model))
+
+
+def _moved(labels: Labels | None, usage: Usage) -> dict[int, int]:
+    try:
+        theirs = usage.task.class_names(labels)
+    except UsageError:
+        theirs = labels or ()
+    return moved_classes(theirs, usage.task.class_names(usage.labels))
+
+
+def _require_same_numbers(fleet: Fleet, previous: Release, usage: Usage) -> None:
+    try:
+        labels = stored_labels(fleet, previous.labels)
+    except UsageError:  # lost, which is why the operator gave them again
+        return
+    if _moved(labels, usage):
+        raise UsageError(
+            "the classes are in another order now, and the samples number them in the old one. "
+            "Give the samples again with --data, numbered as the new model does."
+        )
+
+
+def _described(fleet: Fleet, release: Release) -> Described | None:
+    try:
+        return Described(
+            fleet.files.read(release.variants[-1].model.sha256), given_by(fleet, release)
+        )
+    except UsageError:  # its files are damaged, or its labels never fitted it
+        return None
+
+
+def _lasting_scales(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any] | None:
+    def each(scales: dict[str, Any], *keys: str) -> list[Any]:
+        tensors = (*scales["inputs"], *scales["outputs"])
+        return [[tuple(np.ravel(tensor[key])) for key in keys] for tensor in tensors]
+
+    same = each(old, "scale", "zero_point") == each(new, "scale", "zero_point") and (
+        not (old["std"] and new["std"]) or (old["mean"], old["std"]) == (new["mean"], new["std"])
+    )
+    return None if same or each(old, "dtype", "shape") != each(new, "dtype", "shape") else old
 
 
 def _read(path: Path) -> bytes:
@@ -148,35 +247,3 @@ def _variants(files: list[bytes], normalisation: Normalisation | None) -> list[M
     if len({tuple((tensor.type, tensor.shape) for tensor in g.inputs) for g in graphs}) > 1:
         raise UsageError("the two variants take different inputs. Compile one from the other.")
     return sorted(models, key=lambda model: model.kind == "cpu")
-
-
-def _rehearse(runner: Runner, samples: Samples | None) -> bytes | None:
-    """See that labels and samples fit the model; record its outputs on unlabelled samples."""
-    class_names(runner)
-    if samples is None:
-        return None
-    fitted = samples_for(runner, samples)
-    return None if samples.labelled else record(runner, fitted)
-
-
-def _keeps_announced(fleet: Fleet, previous: Release, runner: Runner) -> bool:
-    """A board that was away for the release that changed the interface must not refuse this one."""
-    if previous.gate and not previous.limits.new_interface:
-        return False
-    try:
-        model = fleet.files.read(previous.variants[-1].model.sha256)
-        old = _load(model, None, _labels_of(fleet, previous), _QUICKEST_TO_LOAD)
-        return old is not None and not interface_changes(runner, old)
-    except UsageError:  # its files are damaged, or its labels never fitted it
-        return False
-
-
-def _load(
-    model: bytes, normalisation: Normalisation | None, labels: Labels | None, ways: Sequence[str]
-) -> Runner | None:
-    """None if only the boards can run it."""
-    mean, std = (normalisation.mean, normalisation.std) if normalisation else (None, None)
-    for backend in ways:
-        with suppress(ModelRejected, DeviceUnavailable):
-            return load(model, backend, mean=mean, std=std, labels=labels or None)
-    return None

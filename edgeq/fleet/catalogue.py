@@ -25,6 +25,9 @@ def relist(fleet: Fleet, signing: Signing, *added: Listed) -> None:
         completed = [rollout for rollout in rollouts if rollout.state == "completed"]
         wanted.update(each.release for each in (*rollouts[:_RECENT], *completed[:ROLLBACK_DEPTH]))
         wanted.update(model.pins.values(), (rule.release for rule in model.rules))
+        for rule in model.rules:
+            with suppress(EdgeqError):  # damage must not block the deploy that mends it
+                wanted.update(filter(None, [fleet.release(rule.release).best]))
     signing.list_releases(e for e in (*signing.listed(), *added) if e.manifest.sha256 in wanted)
     signing.publish(plan, now)  # fails here, and not in the server, if it has grown too large
 
@@ -35,6 +38,10 @@ def sweep(fleet: Fleet, signing: Signing) -> None:
         keep = set()
         for listed in signing.listed():
             keep.add(listed.manifest.sha256)
-            for blob in fleet.release(listed.manifest.sha256).blobs:
+            release = fleet.release(listed.manifest.sha256)
+            earlier = (
+                blob for each in release.earlier_samples for blob in (each.samples, each.labels)
+            )
+            for blob in (*release.blobs, *filter(None, earlier)):
                 keep.update([blob.sha256, *(delta.sha256 for delta in blob.deltas)])
         fleet.files.sweep(keep)

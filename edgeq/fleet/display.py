@@ -1,7 +1,7 @@
 """The fleet in a terminal. Whatever a device wrote is shown as text, never as markup or escapes."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
@@ -93,6 +93,14 @@ def survey(groups: Sequence["Targets"], warnings: Iterable[str]) -> Iterator[Ren
     yield _table(("board", "online", "devices", "check"), rows)
 
 
+def candidate(
+    task: str, inherited: Mapping[str, Sequence[str]], notes: Iterable[str]
+) -> list[RenderableType]:
+    """`inherited` lists what comes from each earlier release."""
+    lines = [f"From {title}: {', '.join(what)}." for title, what in inherited.items() if what]
+    return [*map(_text, (f"Task: {task}.", *lines)), *(_text(f"note: {n}", "dim") for n in notes)]
+
+
 def signed(rollout: Rollout, release: Release) -> RenderableType:
     sizes = []
     for variant in release.variants:
@@ -175,7 +183,7 @@ def _releases(fleet: Status) -> Table:
             row.backend,
             f"{row.devices:,}",
             *_latency(row.latency_ms),
-            wording.share(row.accuracy),
+            wording.score(row.accuracy, row.metric),
             wording.share(row.live_accuracy),
             f"{row.calls:,}",
             f"{row.errors:,}",
@@ -194,7 +202,7 @@ def _devices(devices: Iterable[DeviceStatus]) -> Table:
         presence = _text(state, "green") if device.online else _text("offline", "red")
         for name, model in device.models.items() or [("", ModelStatus())]:
             serving = f"{name} {wording.number(model.release)}", model.backend or wording.UNKNOWN
-            figures = *_latency(model.latency_ms), wording.share(model.accuracy)
+            figures = *_latency(model.latency_ms), wording.score(model.accuracy, model.metric)
             rows.append((device.id, presence, *serving, *figures, wording.activity(model)))
     return _table(("device", "", "serves", "backend", "p50", "p99", "accuracy", ""), rows)
 

@@ -10,21 +10,23 @@ import msgspec
 from msgspec.structs import replace
 
 from edgeq.errors import EdgeqError, UsageError
-from edgeq.fleet.candidate import Candidate, previous_release
+from edgeq.fleet.candidate import Candidate
 from edgeq.fleet.catalogue import relist, sweep
 from edgeq.fleet.devices import Outline
 from edgeq.fleet.folder import Files, Fleet
 from edgeq.fleet.ledger import Ledger, covers
-from edgeq.fleet.rollout import ACTIVE, IN_PLAN, Policy, Rollout
+from edgeq.fleet.lineage import Lineage
+from edgeq.fleet.rollout import ACTIVE, Policy, Rollout
 from edgeq.fleet.signing import Signing
 from edgeq.fleet.survey import Group
 from edgeq.ota import delta
 from edgeq.ota.messages import MOST_MODELS, Reason
 from edgeq.ota.pairing import pair_tensors
 from edgeq.ota.plan import Selector, selector_text
-from edgeq.ota.release import FORMAT, Blob, Delta, Release, Variant, describe, write_release
+from edgeq.ota.release import Blob, Delta, Release, Variant, describe, write_release
 from edgeq.ota.trust import Listed
 from edgeq.quality.verdict import Limits
+from edgeq.samples import stored
 
 _MOST_BASES = 3
 _WORTHWHILE = 0.99  # of the next larger way to send the file
@@ -33,11 +35,12 @@ _WORTHWHILE = 0.99  # of the next larger way to send the file
 def assemble(
     fleet: Fleet,
     candidate: Candidate,
+    lineage: Lineage,
     devices: Mapping[str, Outline],
     limits: Limits,
 ) -> Release:
     """Store the files, with deltas from what most boards serve. The release has no number yet."""
-    bases = _bases(fleet, candidate.name, devices)
+    bases = _bases(fleet, candidate.name, lineage, devices)
     known = {blob.sha256: blob for base in bases for blob in base.blobs}
 
     def store(data: bytes | None) -> Blob | None:
@@ -48,27 +51,21 @@ def assemble(
         olds = [v.model for base in bases for v in base.variants if v.kind == model.kind]
         blob = _with_deltas(fleet.files, model.data, olds, known.get(describe(model.data).sha256))
         variants.append(Variant(model.kind, blob, store(candidate.recording)))
-    normalisation = candidate.normalisation
+    normalisation, labels = candidate.usage.normalisation, candidate.usage.labels
     return Release(
-        format=FORMAT,
+        format=stored.version_of(candidate.packed) if candidate.packed else 1,
         fleet=fleet.id,
         name=candidate.name,
         number=0,
         variants=tuple(variants),
-        samples=store(candidate.samples),
-        labels=store(msgspec.json.encode(candidate.labels) if candidate.labels else None),
+        samples=store(candidate.packed),
+        labels=store(msgspec.json.encode(labels) if labels else None),
         mean=normalisation.mean if normalisation else None,
         std=normalisation.std if normalisation else None,
+        task=candidate.usage.task.spec,
+        scales=None if limits.new_interface else candidate.scales,
         limits=replace(limits, new_interface=limits.new_interface or candidate.announced),
     )
-
-
-def require_gate(fleet: Fleet, candidate: Candidate) -> None:
-    if candidate.samples is None and Ledger(fleet.db).rollouts(candidate.name, IN_PLAN):
-        raise UsageError(
-            f"there are no samples to compare the new {candidate.name} with the old one. "
-            "Give some with --data, or replace it untested with --no-gate."
-        )
 
 
 def start_rollout(
@@ -78,6 +75,7 @@ def start_rollout(
     selector: Selector = (),
     groups: Sequence[Group] = (),
     policy: Policy = Policy(),  # noqa: B008 - frozen
+    previous: Release | None = None,
 ) -> Rollout:
     ledger = Ledger(fleet.db)
     with fleet.db.transaction():
@@ -98,7 +96,7 @@ def start_rollout(
                 if group.findings
             },
             policy=policy,
-            download=_download(release, previous_release(fleet, release.name)),
+            download=_download(release, previous),
         )
         models = " and ".join(f"{v.kind} {v.model.sha256[:12]}" for v in release.variants)
         detail = f"#{rollout.number} {models} to {selector_text(selector)}"
@@ -118,9 +116,11 @@ def _download(release: Release, previous: Release | None) -> int:
     return sum(next((d.size for d in blob.deltas if d.base in held), blob.size) for blob in new)
 
 
-def _bases(fleet: Fleet, name: str, devices: Mapping[str, Outline]) -> list[Release]:
+def _bases(
+    fleet: Fleet, name: str, lineage: Lineage, devices: Mapping[str, Outline]
+) -> list[Release]:
     serving = (outline.model(name).serving for outline in devices.values())
-    bases = [previous] if (previous := previous_release(fleet, name)) else []
+    bases = [lineage.source.release] if lineage.source else []
     for release_id, _ in Counter(each.release for each in serving if each).most_common(_MOST_BASES):
         with suppress(EdgeqError):  # boards may name what was swept long ago
             bases.append(fleet.release(release_id))

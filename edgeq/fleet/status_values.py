@@ -35,6 +35,7 @@ class ModelStatus(Struct, kw_only=True, gc=False):
     backend: str | None = None
     latency_ms: Latency | None = None  # of live calls lately, or else as measured at installation
     accuracy: float | None = None  # on the release's samples
+    metric: str = "accuracy"  # what that is, such as mAP
     live_accuracy: float | None = None  # on the labels that apps have sent
     labelled: int = 0
     calls: int = 0
@@ -82,6 +83,7 @@ class ReleaseStatus(Struct, kw_only=True):
     latency_ms: Latency | None
     accuracy: float | None  # the mean
     lowest_accuracy: float | None
+    metric: str
     live_accuracy: float | None
     calls: int
     errors: int

@@ -64,7 +64,7 @@ def unknown_labels(selector: Selector, devices: Mapping[str, Outline]) -> list[s
 def require_a_taker(candidate: Candidate, groups: list[Group]) -> None:
     """Refuse what no target can run. With none known yet, this machine or a typical board must."""
     if not groups:
-        if candidate.runs_here:
+        if candidate.runner:
             return
         typical = _STAND_IN[candidate.models[-1].kind]
         groups = [_judged(Group("", typical, [], 0), candidate, load_profile(typical))]

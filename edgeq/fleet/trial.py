@@ -17,17 +17,18 @@ from edgeq.fleet.devices import Outline, load_devices
 from edgeq.fleet.folder import Fleet
 from edgeq.fleet.keys import KeyRing
 from edgeq.fleet.ledger import Ledger
+from edgeq.fleet.lineage import lineage_of
 from edgeq.fleet.releasing import assemble
 from edgeq.fleet.signing import Signing
 from edgeq.fleet.survey import survey
 from edgeq.fleet.waiting import looks
-from edgeq.model.normalisation import Numbers
 from edgeq.ota.messages import Attempt
 from edgeq.ota.names import valid
 from edgeq.ota.plan import Rule, parse_selector, selector_text
 from edgeq.ota.release import write_release
 from edgeq.ota.trust import Listed
 from edgeq.quality.verdict import Limits, Measure, Verdict
+from edgeq.tasks.usage import Given
 
 _UNNAMED = "unnamed-trial"  # no board serves it, so there is no baseline
 
@@ -39,9 +40,7 @@ def run_trial(
     name: str | None,
     selector: str,
     data: Path | None = None,
-    mean: Numbers | None = None,
-    std: Numbers | None = None,
-    labels: Path | None = None,
+    given: Given = Given(),  # noqa: B008 - frozen
     limits: Limits = Limits(),  # noqa: B008 - frozen
     keys: Path | None = None,
     timeout: float = 600,
@@ -54,8 +53,9 @@ def run_trial(
         signing.signer("release")
         if name:
             ledger.current(valid(name, "model name"))
-        candidate = gather(opened, name or _UNNAMED, [model], data, mean, std, labels)
         devices = {id: each for id, each in load_devices(opened.db).items() if each.reachable}
+        lineage = lineage_of(opened, name or _UNNAMED, terms, devices)
+        candidate = gather(opened, name or _UNNAMED, [model], lineage, given, data)
         groups = survey(opened, candidate, terms, devices)
         if not groups:
             raise Inconclusive(f"no board that matches {selector_text(terms)} is online.")
@@ -66,7 +66,7 @@ def run_trial(
         }
         if able := [device for group in groups if not group.findings for device in group.devices]:
             # The number makes each trial a release of its own, so that boards run it afresh.
-            release = assemble(opened, candidate, devices, limits)
+            release = assemble(opened, candidate, lineage, devices, limits)
             release = replace(release, trial=True, number=time.time_ns() // 1000)
             listed = Listed(release.name, opened.files.add(write_release(release)), trial=True)
             unable = tuple(group.profile for group in groups if group.findings)
@@ -82,7 +82,8 @@ def run_trial(
                 with opened.db.transaction():
                     opened.db.run("DELETE FROM trials WHERE release = ?", rule.release)
                     relist(opened, signing)
-    return dict(sorted(verdicts.items()))
+    notes = [Measure("samples", "passed", note, kind="note") for note in candidate.notes]
+    return {board: verdicts[board].adding(*notes) for board in sorted(verdicts)}
 
 
 def _collect(

@@ -10,6 +10,10 @@ UNKNOWN = "-"
 OUTCOMES = ("serving", "failed", "pending", "offline")
 
 
+def score(value: float | None, metric: str) -> str:
+    return share(value) + f" {metric}" * (value is not None and metric != "accuracy")
+
+
 def share(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:.1%}"
 

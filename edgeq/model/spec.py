@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeq.model.graph import DTYPES, Shape, Tensor, free_sizes
+from edgeq.model.graph import DTYPES, Array, Shape, Tensor, free_sizes
 
 _PIXEL_RANGES = ((0, 1), (-1, 1), (0, 255), (-128, 127))
 
@@ -97,3 +97,9 @@ class TensorSpec:
     def __str__(self) -> str:
         sizes = ", ".join("any" if n == -1 else str(n) for n in self.signature or self.shape)
         return f"{'string' if self.is_text else self.dtype.name} [{sizes}]"
+
+
+def dequantize(array: Array, spec: TensorSpec) -> Array:
+    if spec.scale is None:
+        return array
+    return (array.astype(np.float32) - spec.zero_point) * np.float32(spec.scale)

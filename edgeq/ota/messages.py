@@ -67,6 +67,7 @@ class Serving(Struct, frozen=True, omit_defaults=True):
     accuracy: Share | None = None  # on the release's samples, as last measured here
     latency: Histogram | None = None  # as measured at installation
     notes: tuple[str, ...] = ()  # why other backends lost; a fallback from the TPU
+    metric: Annotated[str, Meta(max_length=40)] = "accuracy"  # what `accuracy` is, such as mAP
 
 
 class ModelState(Struct, frozen=True, omit_defaults=True):

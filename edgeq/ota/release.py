@@ -5,16 +5,17 @@ operator's key signs that id, and with it the files, the gate's limits and the d
 """
 
 from hashlib import sha256
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from edgeq.ota.errors import Malformed, TooNew, newer_format
 from edgeq.ota.names import Digest, Name
-from edgeq.quality.verdict import Limits
+from edgeq.quality.verdict import Limits, Share
+from edgeq.tasks.spec import TaskSpec
 
-FORMAT = 1
+FORMAT = 2  # a release whose samples are of version 1 is of format 1, which older boards read
 LARGEST_FILE = 1 << 30
 LARGEST_RELEASE = 1 << 16
 
@@ -41,6 +42,12 @@ class Variant(Struct, frozen=True, omit_defaults=True):
     recording: Blob | None = None  # its outputs on the samples, if those have no labels
 
 
+class SampleSet(Struct, frozen=True):
+    samples: Blob
+    labels: Blob | None  # by which its classes are numbered
+    number: int  # of the last release that carried it
+
+
 class Release(Struct, frozen=True, omit_defaults=True, kw_only=True):
     format: int
     fleet: Name
@@ -51,7 +58,14 @@ class Release(Struct, frozen=True, omit_defaults=True, kw_only=True):
     labels: Blob | None = None  # a JSON list of class names
     mean: tuple[float, ...] | None = None  # one value, or one for each channel
     std: tuple[float, ...] | None = None
+    task: TaskSpec | None = None  # None in a release of edgeq 0.1
+    # What apps' raw arrays are quantized with, if not the model's own scales. See `runtime.scales`.
+    scales: dict[str, Any] | None = None
     limits: Limits = Limits()
+    score: Share | None = None  # on the samples; a board with no baseline must reach it
+    # These two are for the next deploy. No board needs them.
+    best: Digest | None = None  # the best completed release before this one
+    earlier_samples: tuple[SampleSet, ...] = ()
     gate: bool = True  # False: measure if there are samples, but compare with nothing
     probation: float = 10.0  # seconds
     trial: bool = False  # to be tested and reported on, never served

@@ -9,6 +9,7 @@ from edgeq.model.normalisation import Normalisation
 from edgeq.model.spec import TensorSpec
 from edgeq.preflight.consistency import PASS_THROUGH
 from edgeq.preflight.input_range import input_range
+from edgeq.preflight.layers import Layer
 from edgeq.preflight.report import error
 from edgeq.preflight.scales import quantization_of
 
@@ -27,6 +28,19 @@ def check_calibration(graph: Graph) -> Iterator[Finding]:
             fix = "Quantize again with real samples as the representative dataset."
             yield error("empty-calibration", tensor.place, message, fix)
     yield from _squeezed_branches(graph)
+    yield from _hybrid(graph)
+
+
+def _hybrid(graph: Graph) -> Iterator[Finding]:
+    """Converters with no calibration data still write "int8" into the file's name."""
+    layers = list(filter(None, map(Layer.of, graph.operators)))
+    if any(layer.hybrid for layer in layers) and not any(layer.integer for layer in layers):
+        message = (
+            "only its weights are 8-bit, and it computes in floats, so neither edgeq's own kernels "
+            "nor an Edge TPU can run it"
+        )
+        fix = "Make it full-integer with `edgeq quantize MODEL --data SAMPLES`."
+        yield Finding("warning", "weights-only", "model", message, fix)
 
 
 def quantized_input(graph: Graph, tensor: Tensor) -> Tensor | None:

@@ -1,7 +1,8 @@
 """Compares the range that an image input was calibrated on with its declared normalisation.
 
-Calibration cannot have seen values that pixels never take, so a wider range is a contradiction.
-A narrower one may only mean dim samples, unless it is itself the range of another normalisation.
+A wider range costs resolution, which a model survives until most is lost: Ultralytics once
+calibrated every export on five times its range. A narrower one may only mean dim samples, unless it
+is itself the range of another normalisation.
 """
 
 from edgeq.errors import Finding
@@ -10,6 +11,7 @@ from edgeq.model.spec import TensorSpec
 
 _SLACK = 0.25  # the share of either range that may lie outside the other
 _MOSTLY = 0.9
+_HALF_THE_BITS = 1 / 16
 
 
 def input_range(spec: TensorSpec, declared: Normalisation) -> Finding | None:
@@ -29,7 +31,7 @@ def input_range(spec: TensorSpec, declared: Normalisation) -> Finding | None:
         might_be_floats = in_unit_range and declared != Normalisation()
         certain = (spec.holds_pixels or clipped > _MOSTLY) and not might_be_floats
     elif unused > _SLACK and not (mirrored and spec.dtype.itemsize > 1):
-        effect, certain = f"they use {1 - unused:.1%} of its steps", not mirrored
+        effect, certain = f"they use {1 - unused:.1%} of its steps", 1 - unused < _HALF_THE_BITS
     else:
         return None
     message = (
@@ -40,6 +42,8 @@ def input_range(spec: TensorSpec, declared: Normalisation) -> Finding | None:
         "Give the mean and std of its training (none, if samples are already real values), "
         "or quantize again on normalised samples."
     )
+    if not certain and clipped <= _SLACK:
+        fix = "If that is how it was trained, it works, and quantizing again may improve it."
     place = f'input "{spec.name}"'
     return Finding("error" if certain else "warning", "input-range", place, message, fix)
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from edgeq.api import load
 from edgeq.model.graph import Array, Graph, Operator, Tensor
-from edgeq.model.normalisation import Normalisation
 from edgeq.model.writer import write_model
-from edgeq.quality.samples import Samples
+from edgeq.samples.samples import Samples
+from edgeq.tasks.usage import Usage
 
 
 def unpacks_weights(op: Operator) -> bool:
@@ -21,12 +21,10 @@ def activations(graph: Graph) -> list[Tensor]:
 
 
 class Tap:
-    def __init__(
-        self, graph: Graph, tensors: Sequence[Tensor], normalisation: Normalisation | None
-    ) -> None:
+    def __init__(self, graph: Graph, tensors: Sequence[Tensor], usage: Usage) -> None:
         self._tensors, self._inputs = tensors, graph.main.inputs
         self._inner = [tensor for tensor in tensors if tensor not in self._inputs]
-        self._normalisation = normalisation
+        self._usage = usage
         # The check is not told the normalisation: a model whose input range contradicts it is
         # just what one wants to look into.
         opened = replace(graph.with_outputs(self._inner or graph.main.outputs), metadata={})
@@ -34,7 +32,7 @@ class Tap:
 
     def read(self, samples: Samples, index: int) -> list[Array]:
         """The tensors' stored values on one sample."""
-        inputs = samples.encoded(index, self._runner.inputs, self._normalisation)
+        inputs, _ = samples.encoded(index, self._usage.task, self._usage.normalisation)
         values = dict(zip(self._inputs, inputs, strict=True))
         values.update(zip(self._inner, self._runner.run(*inputs), strict=False))
         return [values[tensor] for tensor in self._tensors]

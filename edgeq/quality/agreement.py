@@ -1,55 +1,93 @@
-"""Whether two sets of real outputs are the same answer, for inputs that have no label."""
+"""The gate's rules for samples with no labels, where the old model's answers take their place.
 
-from collections.abc import Sequence
+They can show that two models are the same, and never that one is better.
+"""
 
 import numpy as np
 
 from edgeq.model.graph import Array
-from edgeq.quality.marking import detected
-from edgeq.quality.metrics import SCORE, SURE, match
-from edgeq.runtime.predict.decode import Task
+from edgeq.quality.by_class import CLEAR, Classes, ClassEvents
+from edgeq.quality.labelled import NameOf
+from edgeq.quality.paired import binomial_tail
+from edgeq.quality.rules import CLASS_DROP
+from edgeq.quality.verdict import Limits, Measure, Outcome
+from edgeq.tasks.marks import Changes, Events
 
-_TOLERANCE = 0.25
-_NOISE_STEPS = 2  # runtimes round differently by about this much
-_SCORE_MARGIN = 0.1  # a detection near the threshold may fall on either side of it
+SAME = 0.97  # the agreement from which two models behave the same
+UNSEEN = 0.92  # the samples must be enough to rule out that it is truly under this
+ALIKE = 0.85  # the mean overlap of boxes or regions that both models give
+_CONFIDENCE = 0.05
+_WAY_OUT = "Give labelled samples, or accept the difference with --min-agreement"
 
 
-def same_answer(
-    task: Task, ours: Sequence[Array], reference: Sequence[Array], steps: Sequence[float]
-) -> bool:
-    """The same best class, the same objects, or else values that are close.
+def differences(old: Array, new: Array) -> tuple[int, int]:
+    """How many events count as changed, and of how many. One that moves to another class is one.
 
-    `steps` is the size of each output's quantization step, or 0.
+    A change near the threshold is noise if another makes up for it the other way.
     """
-    if [array.shape for array in ours] != [array.shape for array in reference]:
-        return False
-    if task == "detections":
-        a, b = detected(ours), detected(reference)
-        return _all_found(a, b) and _all_found(b, a)
-    if task == "classes":
-        scores, known = ours[0], reference[0]
-        chosen = np.take_along_axis(known, scores.argmax(axis=-1, keepdims=True), axis=-1)
-        tied = chosen >= known.max(axis=-1, keepdims=True) - _NOISE_STEPS * steps[0]
-        return bool(tied.all() and not np.isnan(scores).any())
-    return close(ours, reference, steps, _TOLERANCE)
+    lost, added, clear = (old > 0) & (new <= 0), (old <= 0) & (new > 0), abs(old - new) >= CLEAR
+    count = np.count_nonzero
+    slight = abs(count(lost & ~clear) - count(added & ~clear))
+    changed = max(count(lost & clear), count(added & clear)) + slight
+    total = max(count(old > 0), count(new > 0))
+    return int(min(changed, total)), int(total)
 
 
-def close(
-    ours: Sequence[Array], reference: Sequence[Array], steps: Sequence[float], tolerance: float
-) -> bool:
-    """Whether each output's RMS error is within `tolerance` of the reference's own spread."""
-    return all(_close(*each, tolerance) for each in zip(ours, reference, steps, strict=True))
+def judge_changes(
+    name: str, changes: Changes, name_of: NameOf, limits: Limits, least: float | None
+) -> list[Measure]:
+    """With no `least` agreement, the models must be the same, or the verdict is inconclusive."""
+    changed, total = differences(*changes.events.margins.T)
+    if not total:
+        return [Measure(name, "passed", f"{name}: neither model finds anything", kind="agreement")]
+    share = 1 - changed / total
+    outcome: Outcome = "passed"
+    text = f"{name}: the two models agree on {total - changed:,} of {total:,} answers"
+    if least is not None and share < least:
+        outcome, text = "failed", f"{text}, under the least allowed, {least:.0%} (--min-agreement)"
+    elif least is None and share < SAME:
+        outcome, text = "inconclusive", f"{text}, and only labels show which is right. {_WAY_OUT}"
+    elif least is None and binomial_tail(total - changed, total, UNSEEN) > _CONFIDENCE:
+        outcome = "inconclusive"
+        text += ", which are too few to show that they behave the same. Give more samples"
+    measures = [Measure(name, outcome, text, share, unit="share", kind="agreement")]
+    if least is None and changes.likeness is not None and len(changes.likeness):
+        overlap = float(changes.likeness.mean())
+        text = f"where both models find something, the two overlap by {overlap:.0%}"
+        outcome, text = (
+            ("passed", text) if overlap >= ALIKE else ("inconclusive", f"{text}. {_WAY_OUT}")
+        )
+        measures.append(Measure("overlap", outcome, text, overlap, unit="share"))
+    return measures + _judge_classes(changes.events, name_of, limits, least is not None)
 
 
-def _close(ours: Array, reference: Array, step: float, tolerance: float) -> bool:
-    if reference.dtype.kind != "f":  # class numbers, as in a mask
-        return bool(np.mean(ours != reference) <= tolerance**2)
-    error = np.sqrt(np.mean(np.square(ours - reference, dtype=np.float64)))
-    # A few values have no spread to speak of, so their size stands in for it.
-    spread = reference.std() if reference.size > 4 else np.abs(reference).max()
-    return bool(error <= tolerance * spread + _NOISE_STEPS * step + 1e-6)
+def _judge_classes(events: Events, name_of: NameOf, limits: Limits, allowed: bool) -> list[Measure]:
+    """A class that the new model gives far more often is judged as one that the old model lost."""
+    most = CLASS_DROP if limits.max_class_drop is None else limits.max_class_drop
+    turned = Events(events.samples, events.classes, events.margins[:, ::-1])
+    measures = []
+    for classes, verb in ((Classes(events), "less"), (Classes(turned), "more")):
+        for own in classes:
+            larger, smaller = int(np.sum(own.old > 0)), int(np.sum(own.new > 0))
+            if larger - smaller > most * larger and (loss := classes.loss(own)):
+                before, now = (larger, smaller) if verb == "less" else (smaller, larger)
+                measures.append(
+                    _class_measure(name_of(own.number), before, now, allowed and loss.certain)
+                )
+            elif verb == "less" and not allowed and _reshuffled(own):
+                measures.append(_class_measure(name_of(own.number), larger, smaller, False))
+    return measures
 
 
-def _all_found(these: Array, among: Array) -> bool:
-    sure = these[these[:, SCORE] >= SURE + _SCORE_MARGIN]
-    return bool((match(sure, among[among[:, SCORE] >= SURE - _SCORE_MARGIN]) >= 0).all())
+def _reshuffled(own: ClassEvents) -> bool:
+    """Whether the class comes as often as before, but plainly on other samples."""
+    changed, total = differences(own.old, own.new)
+    return changed >= 3 and changed > total / 2 and binomial_tail(changed, total, 1 - UNSEEN) < 1e-4
+
+
+def _class_measure(name: str, before: int, now: int, failed: bool) -> Measure:
+    text = f"the old model gives {name} {before:,} time(s), and the new one {now:,}"
+    text += ", on other samples" * (abs(now - before) < before / 4)
+    text += ". Give labelled samples, or accept that with --max-class-drop and --min-agreement"
+    outcome: Outcome = "failed" if failed else "inconclusive"
+    return Measure(f"answers of {name}", outcome, text, now, before, "", "class")

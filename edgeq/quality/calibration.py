@@ -6,11 +6,11 @@ from pathlib import Path
 
 from edgeq.errors import UsageError
 from edgeq.model.graph import Graph, Tensor
-from edgeq.model.normalisation import Normalisation
 from edgeq.model.reader import read_model
 from edgeq.quality.activations import Tap, activations
-from edgeq.quality.samples import Progress, Samples, counted
 from edgeq.quality.statistics import VERSION, Observer, Statistics, merge, read_statistics
+from edgeq.samples.samples import Progress, Samples, counted
+from edgeq.tasks.usage import Usage
 
 
 def float_activations(graph: Graph) -> list[Tensor]:
@@ -31,14 +31,14 @@ def float_activations(graph: Graph) -> list[Tensor]:
 def calibrate(
     data: bytes,
     samples: Samples,
-    normalisation: Normalisation | None,
+    usage: Usage,
     most: int | None = None,
     progress: Progress | None = None,
 ) -> Statistics:
     """Statistics from up to `most` of the samples."""
     graph = read_model(data)
     tensors = float_activations(graph)
-    tap = Tap(graph, tensors, normalisation)
+    tap = Tap(graph, tensors, usage)
     observers = {tensor.index: Observer(tensor.name) for tensor in tensors}
     indices = samples.spread(most)
     for index in counted(indices, progress):

@@ -13,12 +13,11 @@ from msgspec import Struct
 
 from edgeq.errors import UsageError
 from edgeq.model.graph import Array, Graph, Tensor
-from edgeq.model.normalisation import Normalisation
-from edgeq.model.spec import TensorSpec
+from edgeq.model.spec import TensorSpec, dequantize
 from edgeq.quality.activations import Tap, activations
 from edgeq.quality.layers import Maker, makers, pair_layers
-from edgeq.quality.samples import Progress, Samples, counted
-from edgeq.runtime.predict.decode import dequantize
+from edgeq.samples.samples import Progress, Samples, counted
+from edgeq.tasks.usage import Usage
 
 WORST = 3
 
@@ -62,7 +61,7 @@ def compare(
     reference: Graph,
     quantized: Graph,
     samples: Samples,
-    normalisations: tuple[Normalisation | None, Normalisation | None],
+    usages: tuple[Usage, Usage],
     most: int | None = None,
     progress: Progress | None = None,
 ) -> Comparison:
@@ -73,8 +72,8 @@ def compare(
             "The models have no layer in common. Give two forms of one network; "
             "`edgeq test --baseline` compares different ones."
         )
-    theirs = Tap(reference, list(pairs.values()), normalisations[0])
-    ours = Tap(quantized, list(pairs), normalisations[1])
+    theirs = Tap(reference, list(pairs.values()), usages[0])
+    ours = Tap(quantized, list(pairs), usages[1])
     tallies = {tensor: _Tally(known, tensor) for tensor, known in pairs.items()}
     indices = samples.spread(most)
     for index in counted(indices, progress):

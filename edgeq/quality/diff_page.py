@@ -1,4 +1,4 @@
-"""A layer-by-layer comparison as one HTML file, with no scripts and nothing to fetch."""
+"""A layer-by-layer comparison as a page."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,20 +6,13 @@ from dataclasses import dataclass
 from html import escape
 
 from edgeq.quality.diff import Comparison, Layer
+from edgeq.quality.page import document
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 960, 170, 52, 10, 24
 _STYLE = """
-:root { color-scheme: light dark; --bar: #4c78a8; --bad: #d1495b; --rule: #8884 }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em }
-h1 { font-size: 1.4em; overflow-wrap: anywhere } h2 { font-size: 1.05em; margin: 1.6em 0 0 }
-h2 small { font-weight: normal; opacity: .7; margin-left: .5em }
 svg { width: 100%; overflow: visible }
 svg text { fill: currentColor; font-size: 11px } line { stroke: var(--rule) }
 rect { fill: var(--bar) } rect.clips { fill: var(--bad) } rect:hover { opacity: .7 }
-table { border-collapse: collapse; width: 100%; margin-top: 1.5em; font-size: 13px }
-th, td { text-align: right; padding: .3em .6em; border-bottom: 1px solid var(--rule) }
-td { white-space: nowrap; font-variant-numeric: tabular-nums }
-:is(th, td):first-child { text-align: left; white-space: normal; overflow-wrap: anywhere }
 tr.clips { color: var(--bad) } tr:target { background: var(--rule) }
 """
 
@@ -113,12 +106,7 @@ def page(comparison: Comparison, title: str) -> str:
         + "</tr>\n"
         for n, layer in enumerate(comparison.layers)
     )
-    return (
-        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width">'
-        f"<title>{escape(title)}</title><style>{_STYLE}</style>\n"
-        f"<h1>{escape(title)}</h1>{said}\n{plots}\n<table><tr>{head}</tr>\n{rows}</table></html>\n"
-    )
+    return document(title, _STYLE, f"{said}\n{plots}\n<table><tr>{head}</tr>\n{rows}</table>")
 
 
 def _bars(plot: _Plot, layers: Sequence[Layer]) -> str:

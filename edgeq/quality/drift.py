@@ -6,6 +6,16 @@ to a few features, such as brightness and the class predicted, and each feature 
 the samples' by the Kolmogorov-Smirnov distance. An alarm needs a distance that is large, and
 that chance alone would give less than once in ten million readings.
 
+A model's task says how its answers are read, with one of these keys:
+
+| Key | The watched output is | Features |
+|---|---|---|
+| classifier | A score for each class | The best class and its score |
+| peaks | [any, rows, columns], with scores in rows `first` to `end` | The same, of the best cell |
+| map | [any, classes, columns], or one value a pixel | The commonest class; how much is marked |
+| anomaly | A copy of the input | Their mean squared difference |
+| none of those | Anything | Its mean |
+
 This file also runs in the Edge TPU worker, so it is Python 3.7 and imports nothing of edgeq.
 """
 
@@ -34,6 +44,8 @@ _WORDS = {
     "clipped": "{live:.1%} of input values are clipped, against {samples:.1%}",
     "class": "the mix of predicted classes differs from that",
     "confidence": "the top score averages {live:.3g}, against {samples:.3g}",
+    "marked": "{live:.1%} of pixels are marked, against {samples:.1%}",
+    "anomaly": "the anomaly score averages {live:.3g}, against {samples:.3g}",
     "output": "outputs have a mean of {live:.3g}, against {samples:.3g}",
 }
 
@@ -88,10 +100,18 @@ def excerpt(
 ) -> tuple[Any, Any]:
     """What is kept of a call. A classifier's scores are kept whole: their step is 1."""
     x, y = layout["input"], layout["output"]
-    return (
-        inputs[x["index"]].ravel()[: x["size"] : x["step"]].copy(),
-        outputs[y["index"]].ravel()[: y["size"] : y["step"]].copy(),
-    )
+    kept, values = inputs[x["index"]].ravel()[: x["size"] : x["step"]].copy(), outputs[y["index"]]
+    if "peaks" in layout:
+        rows, first, end, columns = layout["peaks"]
+        return kept, values.reshape(-1, rows, columns)[:, first:end].max(axis=(0, 2))
+    if "map" in layout:
+        classes, columns, cut = layout["map"]
+        step = values.size // classes // MOST_VALUES | 1
+        pixels = values.reshape(-1, classes, columns)[::step, :, ::step]
+        if classes > 1:
+            return kept, pixels.argmax(axis=1).ravel()
+        return kept, pixels.flatten() if cut is None else pixels.ravel() > cut
+    return kept, values.ravel()[: y["size"] : y["step"]].copy()
 
 
 def features(layout: Mapping[str, Any], calls: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
@@ -105,8 +125,14 @@ def features(layout: Mapping[str, Any], calls: Iterable[tuple[Any, Any]]) -> dic
             ((inputs == end).mean(axis=1) for end in layout["ends"]), np.zeros(len(inputs))
         ),
     }
-    if layout["classifier"]:
+    if layout.get("classifier") or "peaks" in layout:
         found["class"], found["confidence"] = outputs.argmax(axis=1), real_outputs.max(axis=1)
+    elif "map" in layout:
+        marked = [row[row > 0].astype(np.int64) for row in outputs]
+        found["class"] = np.array([np.bincount(row, minlength=1).argmax() for row in marked])
+        found["marked"] = (outputs > 0).mean(axis=1)
+    elif layout.get("anomaly"):
+        found["anomaly"] = np.square(real_outputs - real_inputs).mean(axis=1)
     else:
         found["output"] = real_outputs.mean(axis=1)
     # Equal calls must tie, however the sums above were ordered.

@@ -1,34 +1,32 @@
 """Is a candidate as good, here, as the model that it would replace?
 
-`edgeq test` and the agent both ask `gate`. It takes every measure even after one has failed, so
-that a refusal tells the whole story.
+`edgeq test`, `deploy` and the agent all ask this file. It takes every measure even after one has
+failed, so that a refusal tells the whole story.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import numpy as np
 from msgspec import structs
 
 from edgeq.errors import UsageError
-from edgeq.quality import rules
-from edgeq.quality.agreement import same_answer
-from edgeq.quality.classes import class_names, moved_classes
+from edgeq.model.graph import Array
+from edgeq.quality import fitting, labelled, rules
+from edgeq.quality.agreement import judge_changes
+from edgeq.quality.fitting import class_names, fitted, learn_from, require_known_classes
 from edgeq.quality.interface import comparable, judge_interface
-from edgeq.quality.marking import (
-    Result,
-    Tick,
-    answers,
-    fitted,
-    mark,
-    renumbered,
-    require_known_classes,
-)
+from edgeq.quality.marking import Result, Watcher, mark
 from edgeq.quality.recording import Replay
-from edgeq.quality.samples import Progress, Samples
 from edgeq.quality.timing import median_ms, timing_input
 from edgeq.quality.verdict import Limits, Measure, Verdict
-from edgeq.runtime.predict.decode import task_of
 from edgeq.runtime.runner import Runner
+from edgeq.samples.samples import Progress, Samples
+from edgeq.tasks.marks import Events
+from edgeq.tasks.names import moved_classes
+from edgeq.tasks.task import Call
+
+MOST_CHANGED = 12
 
 
 def gate(
@@ -37,35 +35,37 @@ def gate(
     limits: Limits = Limits(),  # noqa: B008 - frozen
     *,
     baseline: Runner | None = None,
+    baseline_score: float | None = None,
+    signed_score: float | None = None,
     recording: bytes | None = None,
     throttled: Callable[[], bool] | None = None,
     progress: Progress | None = None,
 ) -> Verdict:
-    """Each runner brings its own normalisation and labels, and is left reset.
+    """Each runner brings its own task, normalisation and labels, and is left reset.
 
-    Raises UsageError if the samples do not fit the candidate.
+    `baseline_score` is what the baseline got on other samples, if these are new to it.
+    `signed_score` is what a candidate with no baseline must reach. Raises UsageError if the
+    samples do not fit the candidate.
     """
-    measures = [judge_interface(candidate, baseline, limits)] if baseline else []
-    ours = theirs = None
+    new = old = None
+    verdict = Verdict(())
     if samples is not None:
+        tick = ticker(progress, len(samples) * (2 if baseline else 1))
         ours = samples_for(candidate, samples)
-        if baseline:
-            try:
-                theirs = fitted(renumbered(ours, moved_classes(candidate, baseline)), baseline)
-            except UsageError as error:
-                measures.append(_without_baseline(error, limits))
-    rival = baseline if theirs is not None else None
-    tick = _ticker(progress, len(samples or ()) * (2 if rival else 1))
-    if ours is not None and ours.labelled:
-        new = mark(candidate, ours, tick)
-        old = mark(rival, theirs, tick) if rival and theirs is not None else None
-        measures += _judge_labelled(new, old, candidate, limits)
-    elif ours is not None:
-        measures += _judge_unlabelled(candidate, rival, ours, recording, limits, tick)
-    measures += _unmet_requests({measure.name for measure in measures}, limits)
+        replay = Replay(candidate, recording) if recording and not ours.labelled else None
+        new = mark(candidate, ours, _both(tick, replay.compare) if replay else tick, limits.top_k)
+        verdict, old = compare(new, baseline, limits, tick, baseline_score)
+        verdict = verdict.adding(*replay.measures() if replay else ())
+        if signed_score is not None and not baseline and new.marks:
+            verdict = verdict.adding(rules.judge_signed(new.marks, signed_score))
+    elif baseline:
+        text = "there are no samples to compare the two models on. Deploy with --data, or --no-gate"
+        untested = Measure("samples", "inconclusive", text)
+        verdict = Verdict((judge_interface(candidate, baseline, limits), untested))
+    verdict = verdict.adding(*unmet_requests(verdict.measures, limits))
 
-    calls = [(candidate, timing_input(candidate, ours))]
-    calls += [(baseline, timing_input(baseline, theirs))] if baseline else []
+    calls = [(candidate, timing_input(candidate, new.samples if new else None))]
+    calls += [(baseline, timing_input(baseline, old.samples if old else None))] if baseline else []
     was_throttled = bool(throttled and throttled())
     times = median_ms(calls)
     for runner, _ in calls:
@@ -75,93 +75,118 @@ def gate(
     if excused:
         text = f"{latency.text}, but the board was throttled"
         latency = structs.replace(latency, outcome="inconclusive", text=text)
-    return Verdict(
-        (*measures, latency),
-        samples=len(samples or ()),
-        accuracy=next((m.value for m in measures if m.name in ("accuracy", "mAP")), None),
-        latency_ms=times[0],
-        retry=excused and all(measure.outcome == "passed" for measure in measures),
-    )
+    retry = excused and verdict.outcome == "passed"
+    return structs.replace(verdict.adding(latency), latency_ms=times[0], retry=retry)
 
 
 def samples_for(runner: Runner, samples: Samples) -> Samples:
     """The samples in the model's terms. Runs nothing; raises UsageError if they do not fit."""
+    learn_from(samples, runner)
     ours = fitted(samples, runner)
     require_known_classes(ours, runner)
     return ours
 
 
 def accuracy(runner: Runner, samples: Samples, progress: Progress | None = None) -> float | None:
-    """Top-1 or mAP; None if the samples have no classes. The runner is left reset."""
+    """The task's main score; None if the samples have no classes. The runner is left reset."""
     ours = samples_for(runner, samples)
-    if ours.classes is None and ours.objects is None:
-        return None
-    marks = mark(runner, ours, _ticker(progress, len(ours))).marks
-    runner.reset()
-    return marks.overall if marks else None
+    marks = mark(runner, ours, ticker(progress, len(ours))).marks if ours.labelled_with else None
+    return marks.main if marks else None
 
 
-def _judge_labelled(
-    new: Result, old: Result | None, candidate: Runner, limits: Limits
-) -> list[Measure]:
-    if new.marks is None:
-        assert new.errors is not None
-        return [rules.judge_error(new.errors, old.errors if old else None, limits)]
-    old_marks = old.marks if old else None
-    measures = [rules.judge_accuracy(new.marks, old_marks, limits)]
-    if new.ranks is not None and 1 < limits.top_k < candidate.outputs[0].shape[-1]:
-        before = None if not old or old.ranks is None else float((old.ranks < limits.top_k).mean())
-        top_k = float((new.ranks < limits.top_k).mean())
-        measures.append(rules.report(f"top-{limits.top_k} accuracy", top_k, before))
-    names = dict(enumerate(class_names(candidate)))
-    return measures + rules.judge_classes(
-        new.marks, old_marks, lambda index: names.get(index) or f"class {index}", limits
-    )
-
-
-def _judge_unlabelled(
-    candidate: Runner,
+def compare(
+    new: Result,
     baseline: Runner | None,
-    samples: Samples,
-    recording: bytes | None,
     limits: Limits,
-    tick: Tick,
-) -> list[Measure]:
-    replay = Replay(candidate, recording) if recording else None
-    theirs = None
-    if baseline and comparable(candidate, baseline):
-        theirs = answers(baseline, samples, tick)
-    task = task_of(candidate.inputs, candidate.outputs)
-    steps, agreed = [spec.scale or 0.0 for spec in candidate.outputs], 0
-    for outputs in answers(candidate, samples, tick):
-        if replay:
-            replay.compare(outputs)
+    watch: Watcher,
+    baseline_score: float | None = None,
+) -> tuple[Verdict, Result | None]:
+    """All but timing. Also gives the baseline's result, if it can take the candidate's samples."""
+    if not baseline:
+        return judge(new, None, limits), None
+    candidate, old, unable = new.runner, None, []
+    learn_from(new.samples, baseline)
+    if not new.samples.labelled and not comparable(candidate, baseline):
+        text = "the two models give different kinds of answer, which only labels can compare"
+        unable = [Measure("baseline", "inconclusive", f"{text}. Give labelled samples")]
+    else:
+        moved = moved_classes(class_names(candidate), class_names(baseline))
+        try:
+            old = mark(
+                baseline, fitted(new.samples.renumbered(moved), baseline), watch, limits.top_k
+            )
+        except UsageError as error:
+            text = f"the old model cannot take these samples, so the two are not compared: {error}"
+            excused = limits.new_interface and new.samples.labelled
+            unable = [
+                Measure("baseline", "passed" if excused else "inconclusive", text, kind="note")
+            ]
+    verdict = judge(new, old, limits, baseline_score)
+    interface = judge_interface(candidate, baseline, limits)
+    return structs.replace(verdict, measures=(interface, *unable, *verdict.measures)), old
+
+
+def judge(
+    new: Result, old: Result | None, limits: Limits, baseline_score: float | None = None
+) -> Verdict:
+    task, measures = new.runner.task, list[Measure]()
+    changed: Array = np.zeros(len(new.samples))
+    name_of, count = fitting.name_of(new.runner), task.spec.classes or len(class_names(new.runner))
+    if new.marks:
+        theirs = None
+        if old and old.marks:
+            moved = moved_classes(class_names(old.runner), class_names(new.runner))
+            theirs = old.marks.renumbered(moved)
+        measures += labelled.judge_marks(new.marks, theirs, name_of, limits)
         if theirs:
-            agreed += same_answer(task, outputs, next(theirs), steps)
-    measures = replay.measures() if replay else []
-    if theirs:
-        measures.append(rules.judge_agreement("agreement", agreed, len(samples), limits))
-    return measures
+            measures += labelled.judge_coverage(theirs, count, name_of, limits)
+            for sign, marks in ((1, theirs), (-1, new.marks)):
+                changed += sign * (
+                    _given(marks.labelled, len(changed)) - _given(marks.false_alarms, len(changed))
+                )
+        if theirs and baseline_score is not None:
+            measures += labelled.judge_collapse(new.marks, theirs, baseline_score, limits)
+    if new.errors is not None:
+        before = old.errors if old else None
+        measures.append(rules.judge_error(new.errors, before, limits))
+        changed = changed if new.marks or before is None else np.nan_to_num(new.errors - before)
+    if old and old.sketches:
+        changes = task.compare(old.sketches, new.sketches)
+        measures += judge_changes("agreement", changes, name_of, limits, limits.min_agreement)
+        measures += labelled.coverage(task.shown(changes), count, name_of, Limits())
+        samples, _, margins = changes.events
+        crossed = (margins[:, 0] > 0) != (margins[:, 1] > 0)
+        changed = np.bincount(samples, np.ptp(margins, axis=1) * crossed, len(changed))
+    worst = np.argsort(-changed, kind="stable")[: min(np.sum(changed > 0), MOST_CHANGED)]
+    score = new.marks.main if new.marks else None
+    return Verdict(tuple(measures), len(new.samples), score, changed=tuple(worst.tolist()))
 
 
-def _without_baseline(error: UsageError, limits: Limits) -> Measure:
-    text = f"the old model cannot take these samples, so accuracy is not compared: {error}"
-    return Measure("baseline", "passed" if limits.new_interface else "inconclusive", text)
+def _given(events: Events, count: int) -> Array:
+    return np.bincount(events.samples, events.margins > 0, count)
 
 
-def _unmet_requests(taken: set[str], limits: Limits) -> list[Measure]:
+def unmet_requests(measures: Sequence[Measure], limits: Limits) -> list[Measure]:
     """A limit that could not be applied must not look as if it had been met."""
-    measures = []
+    taken, unmet = {measure.kind for measure in measures}, []
     asked = limits.min_accuracy is not None or limits.max_drop is not None
-    if asked and not taken & {"accuracy", "mAP"}:
+    if asked and "score" not in taken:
         text = "there is a limit on accuracy, but no sample has a class. Give labelled samples"
-        measures.append(Measure("accuracy", "inconclusive", text))
+        unmet.append(Measure("accuracy", "inconclusive", text))
     if limits.max_error is not None and "error" not in taken:
         text = "there is a limit on error, but the samples have no expected outputs"
-        measures.append(Measure("error", "inconclusive", text))
-    return measures
+        unmet.append(Measure("error", "inconclusive", text))
+    return unmet
 
 
-def _ticker(progress: Progress | None, total: int) -> Tick:
+def ticker(progress: Progress | None, total: int) -> Watcher:
     done = itertools.count(1)
-    return lambda: progress(next(done), total) if progress else None
+    return lambda _: progress(min(next(done), total), total) if progress else None
+
+
+def _both(first: Watcher, second: Watcher) -> Watcher:
+    def watch(call: Call) -> None:
+        first(call)
+        second(call)
+
+    return watch

@@ -7,8 +7,8 @@ from statistics import median
 import numpy as np
 
 from edgeq.model.graph import Array
-from edgeq.quality.samples import Samples
 from edgeq.runtime.runner import Runner
+from edgeq.samples.samples import Samples
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 201
 _SECONDS = 1.0
@@ -17,7 +17,7 @@ _SECONDS = 1.0
 def timing_input(runner: Runner, samples: Samples | None) -> list[Array]:
     """A real sample if there is one, since a detector's time depends on what it sees."""
     if samples is not None:
-        return samples.encoded(0, runner.inputs, runner.normalisation)
+        return samples.encoded(0, runner.task, runner.normalisation)[0]
     return [np.full(spec.shape, "" if spec.is_text else 0, spec.dtype) for spec in runner.inputs]
 
 

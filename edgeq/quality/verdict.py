@@ -5,6 +5,10 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, structs
 
 Outcome = Literal["passed", "failed", "inconclusive"]
+Unit = Literal["share", "ms", ""]
+# "score" is the task's main one, "class" is about one class, and a "note" is worth showing though
+# it has no figure. "figure" is any other.
+Kind = Literal["score", "class", "error", "agreement", "latency", "interface", "note", "figure"]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Positive = Annotated[float, Meta(gt=0)]
 
@@ -14,17 +18,24 @@ MOST_MEASURES_REPORTED = 100
 class Limits(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """What a candidate must meet. `None` leaves a measure to its default rule."""
 
-    min_accuracy: Share | None = None  # top-1, or mAP for a detector
+    min_accuracy: Share | None = None  # the task's main score
     max_drop: Share | None = None  # replaces the paired test of overall accuracy
-    max_class_drop: Share = 0.10  # a larger fall in one class's recall fails, if significant
+    max_class_drop: Share | None = None  # a larger fall in a class's recall fails, if significant
+    max_false_alarms: Positive | None = None  # as a multiple of the baseline's
     max_error: Positive | None = None  # root mean square, against expected outputs
     max_latency_ms: Positive | None = None
     max_slowdown: Positive | None = None  # by default 2, and only if 0.1 ms slower as well
-    min_agreement: Share = 0.90  # with the baseline, where there are no labels to go by
+    min_agreement: Share | None = None  # with the baseline, where there are no labels to go by
     shadow_share: Share = 0.0  # of live calls that the candidate also runs; 0 is no shadowing
     shadow_calls: Annotated[int, Meta(ge=1)] = 200  # to compare before judging
     new_interface: bool = False  # the operator announces changed inputs or outputs
     top_k: Annotated[int, Meta(ge=1)] = 5
+
+    def beyond(self, given: "Limits") -> dict[str, float]:
+        """The limits that are set here and not in `given`. The rest are said for one release."""
+        lasting = (name for name in self.__struct_fields__ if name.startswith(("min_", "max_")))
+        pairs = ((name, getattr(self, name)) for name in lasting if getattr(given, name) is None)
+        return {name: value for name, value in pairs if value is not None}
 
 
 class Measure(Struct, frozen=True, omit_defaults=True):
@@ -35,11 +46,8 @@ class Measure(Struct, frozen=True, omit_defaults=True):
     text: str
     value: float | None = None
     baseline: float | None = None
-    unit: Literal["share", "ms", ""] = ""
-
-    @property
-    def is_of_a_class(self) -> bool:
-        return self.name.startswith("recall of ")
+    unit: Unit = ""
+    kind: Kind = "figure"
 
     def show(self, number: float | None) -> str:
         """A number in this measure's unit."""
@@ -54,9 +62,16 @@ class Measure(Struct, frozen=True, omit_defaults=True):
 class Verdict(Struct, frozen=True, omit_defaults=True):
     measures: tuple[Measure, ...]
     samples: int = 0
-    accuracy: float | None = None  # top-1, or mAP for a detector
+    accuracy: float | None = None  # the task's main score
     latency_ms: float | None = None  # the median
     retry: bool = False  # only timing is in doubt, because the board was throttled
+    changed: tuple[int, ...] = ()  # the samples whose answers changed most, or got most worse
+
+    def adding(self, *measures: Measure) -> "Verdict":
+        return structs.replace(self, measures=(*self.measures, *measures))
+
+    def of_kind(self, *kinds: Kind) -> Measure | None:
+        return next((m for kind in kinds for m in self.measures if m.kind == kind), None)
 
     @property
     def outcome(self) -> Outcome:
@@ -74,8 +89,8 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
         """The same verdict in a size fit for a message, however many classes the model has."""
         if len(self.measures) <= MOST_MEASURES_REPORTED:
             return self
-        overall = [m for m in self.measures if not m.is_of_a_class]
-        classes = [m for m in self.measures if m.is_of_a_class and m.outcome != "passed"]
+        overall = [m for m in self.measures if m.kind != "class"]
+        classes = [m for m in self.measures if m.kind == "class" and m.outcome != "passed"]
         return structs.replace(self, measures=tuple(overall + classes)[:MOST_MEASURES_REPORTED])
 
 

@@ -2,17 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from edgeq.errors import UsageError
+from edgeq.inputs.sound import names_a_sound, windows
 from edgeq.model.graph import Array
 from edgeq.model.labels import Labels
 from edgeq.model.normalisation import Normalisation
 from edgeq.model.spec import TensorSpec
-from edgeq.runtime.predict.decode import Prediction, decode
-from edgeq.runtime.predict.encode import encode_inputs
+from edgeq.tasks.prediction import Prediction
+from edgeq.tasks.task import Call, Clues, Task
+from edgeq.tasks.usage import Usage, recognise
 
 __all__ = ["Runner", "TensorSpec", "WrongInput", "checked_inputs"]
 
@@ -33,6 +36,14 @@ class Runner(ABC):
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self.passed_over: dict[str, str] = {}  # why each other backend was not chosen
 
+    @cached_property
+    def task(self) -> Task[Any]:
+        """From the tensors alone, unless `use` says more."""
+        return recognise(Clues(self.inputs, self.outputs, labels=self.labels))
+
+    def use(self, usage: Usage) -> None:
+        self.task, self.normalisation, self.labels = usage.task, usage.normalisation, usage.labels
+
     @abstractmethod
     def run(self, *arrays: Array) -> list[Array]:
         """Arrays in the model's own dtypes and order. The results are the caller's to keep."""
@@ -43,14 +54,31 @@ class Runner(ABC):
     def close(self) -> None:  # noqa: B027 - most backends hold nothing but memory
         """Let go of whatever device or connection the runner holds."""
 
-    def predict(self, *samples: Any, top: int = 5) -> Prediction:
+    def predict(self, *samples: Any, top: int = 5, threshold: float | None = None) -> Prediction:
         """Normalise and quantize one sample for each input, run, and read the outputs.
 
-        A sample is an array, a PIL image or the path of an image.
+        A sample is an array, a PIL image, or the path of an image or a recording. `threshold` is
+        the least score of a detection or a pose.
         """
         _require_count(self.inputs, samples)
-        arrays = encode_inputs(samples, self.inputs, self.normalisation)
-        return decode(self.run(*arrays), self.inputs, self.outputs, self.labels, top)
+        task = self.task
+        call = self._listen(*samples) if names_a_sound(samples[0]) else self._infer(*samples)
+        if call.inputs[0].shape[:1] != self.inputs[0].shape[:1] and call.inputs[0].ndim > 1:
+            # A batch has no one answer.
+            return Prediction("values", call.outputs, self.outputs)
+        return task.predict(call, task.class_names(self.labels), top, threshold)
+
+    def _infer(self, *samples: Any) -> Call:
+        arrays, framing = self.task.encode(samples, self.normalisation)
+        return Call(arrays, self.run(*arrays), framing)
+
+    def _listen(self, recording: Any, *others: Any) -> Call:
+        """One call that stands for all of a recording's windows."""
+        heard, rate = [], self.task.spec.sample_rate
+        for _, window in windows(recording, self.inputs[0], rate):
+            call = self._infer(window, *others)
+            heard.append(call.outputs)
+        return call._replace(outputs=[*map(self.task.pooled, zip(*heard, strict=True))])
 
     def __enter__(self) -> Self:
         return self

@@ -1,11 +1,11 @@
 import numpy as np
+from edgeq.agent.translation import translated
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgeq.agent.translation import translated
+from edgeq.inputs.encode import encode, quantize
 from edgeq.model.normalisation import Normalisation
-from edgeq.runtime.predict.decode import dequantize
-from edgeq.runtime.predict.encode import encode, quantize
+from edgeq.model.spec import dequantize
 from edgeq.runtime.runner import Runner, TensorSpec
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (1, 6, 6, 3)).astype(np.uint8)

@@ -9,8 +9,8 @@ from edgeq.errors import UsageError
 from edgeq.model.normalisation import Normalisation
 from edgeq.quality.calibration import calibrate, merge_files
 from edgeq.quality.ranges import METHODS, choose_range
-from edgeq.quality.samples import Samples
 from edgeq.quality.statistics import Observer, read_statistics, save_statistics
+from edgeq.samples.samples import Samples
 from tests.support import demo
 
 PIXELS = Normalisation.of(0, 255)

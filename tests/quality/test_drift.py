@@ -6,8 +6,8 @@ import pytest
 
 from edgeq.quality.drift import Monitor
 from edgeq.quality.reference import reference
-from edgeq.quality.samples import Samples
 from edgeq.quality.verdict import Drift
+from edgeq.samples.samples import Samples
 from tests.support import demo
 from tests.support.gate import Scripted, fashion
 

@@ -12,9 +12,9 @@ from edgeq.model.reader import read_model
 from edgeq.model.writer import write_model
 from edgeq.quality.gate import accuracy, gate
 from edgeq.quality.recording import record
-from edgeq.quality.samples import Samples
 from edgeq.quality.shadow import Shadow
 from edgeq.quality.verdict import Limits
+from edgeq.samples.samples import Samples
 from tests.support import demo
 from tests.support.gate import LABELLED, UNLABELLED, fashion, measure
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 import edgeq
-from edgeq.quality.samples import Samples
 from edgeq.runtime.runner import Runner, TensorSpec
+from edgeq.samples.samples import Samples
 from tests.support import demo
 
 LABELLED = Samples((demo.IMAGES,), demo.CLASSES.astype(np.int64))

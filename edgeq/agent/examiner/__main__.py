@@ -18,17 +18,18 @@ from edgeq.agent.connection import Connection, acquaint
 from edgeq.agent.examiner.preparing import call_ns, prepare
 from edgeq.agent.worker.protocol import NEXT, receive_line, send_line
 from edgeq.agent.worker.slot import failure
-from edgeq.agent.worker.stored import read_stored
+from edgeq.agent.worker.stored import open_stored, read_stored
 from edgeq.device import health
 from edgeq.errors import ModelRejected, UsageError
 from edgeq.quality import gate
 from edgeq.quality.latency import Histogram, Recorder
 from edgeq.quality.reference import reference
-from edgeq.quality.samples import Samples, unpack_samples
 from edgeq.quality.shadow import Shadow
 from edgeq.quality.timing import timing_input
 from edgeq.quality.verdict import Limits
 from edgeq.runtime.runner import Runner
+from edgeq.samples.packing import unpack_samples
+from edgeq.samples.samples import Samples
 
 _PROGRESS_EVERY = 0.5  # seconds
 
@@ -61,7 +62,15 @@ class Examiner:
     prepare = staticmethod(prepare)
 
     def judge(
-        self, candidate: Any, baseline: Any, samples: str | None, recording: str | None, limits: Any
+        self,
+        candidate: Any,
+        baseline: Any,
+        samples: str | None,
+        recording: str | None,
+        limits: Any,
+        baseline_score: float | None,
+        signed_score: float | None,
+        lenient: bool,
     ) -> dict[str, Any]:
         new, old = self._open(candidate), self._open(baseline) if baseline else None
         try:
@@ -71,12 +80,17 @@ class Examiner:
                 given,
                 msgspec.convert(limits, Limits),
                 baseline=old,
+                baseline_score=baseline_score,
+                signed_score=signed_score,
                 recording=read_stored(recording) if recording else None,
                 throttled=health.throttled,
                 progress=self._progress,
             )
         except UsageError as problem:
             return {"refusals": [("samples", str(problem))]}
+        if lenient and not verdict.retry:
+            sure = tuple(m for m in verdict.measures if m.outcome != "inconclusive")
+            verdict = msgspec.structs.replace(verdict, measures=sure)
         if verdict.outcome != "passed":
             return {"verdict": verdict, "latency": None, "reference": None}
         given = gate.samples_for(new, given) if given else None
@@ -101,7 +115,7 @@ class Examiner:
                     }
                 shadow.compare(*live.last_call)
             self._progress(shadow.compared, limits.shadow_calls)
-        return {"measure": shadow.measure()}
+        return {"measures": shadow.measures()}
 
     def retest(self, candidate: Any, samples: str) -> dict[str, Any]:
         runner = self._open(candidate)
@@ -131,7 +145,7 @@ def _latency(runner: Runner, samples: Samples | None) -> Histogram:
 
 
 def _read_samples(path: str) -> Samples:
-    return unpack_samples(read_stored(path))
+    return unpack_samples(open_stored(path))
 
 
 if __name__ == "__main__":

@@ -8,28 +8,32 @@ import msgspec
 
 from edgeq.agent.prepared import SHARED_BACKENDS
 from edgeq.agent.worker.stored import read_stored
-from edgeq.api import own_metadata
 from edgeq.device.trial import try_on_vendor
 from edgeq.errors import ModelRejected
+from edgeq.model.ending import Ending
 from edgeq.model.graph import Graph
 from edgeq.model.normalisation import Normalisation
+from edgeq.ota.release import Release
 from edgeq.preflight.capabilities import Capabilities
 from edgeq.preflight.check import Preflight
 from edgeq.preflight.report import Report, error
 from edgeq.quality.timing import median_ms, timing_input
 from edgeq.runtime.backends import open_backend
 from edgeq.runtime.runner import Runner, TensorSpec
+from edgeq.tasks.usage import Given, usage_of
 
 _NEAR = 1.05  # a backend that `auto` would try earlier wins unless it is slower by more
 _FAR = 3.0  # one that is this much slower on a single call is timed no further
 
 
 def prepare(
-    path: str, wanted: str, threads: int, capabilities: Any, mean: Any, std: Any, labels: str | None
+    path: str, wanted: str, threads: int, capabilities: Any, release: Any, labels: str | None
 ) -> dict[str, Any]:
     """`wanted` is a backend, or "auto". The release's own labels and normalisation come first."""
-    data, given = read_stored(path), Normalisation.of(mean, std)
-    preflight = Preflight(data, given)
+    data, release = read_stored(path), msgspec.convert(release, Release)
+    names = tuple(msgspec.json.decode(read_stored(labels))) if labels else None
+    given = Given.by_release(Normalisation.of(release.mean, release.std), names, release.task)
+    preflight = Preflight(data, given.normalisation)
     report = preflight.report(msgspec.convert(capabilities, Capabilities))
     if wanted in report.backends:
         report = replace(report, backends={wanted: report.backends[wanted]})
@@ -40,15 +44,17 @@ def prepare(
     inputs, outputs = _served_tensors(graph, stateful)
     if backend not in SHARED_BACKENDS:
         backend, passed_over = _fastest(report, data, graph, threads)
-    embedded = own_metadata(data, inputs, outputs)
-    normalisation = given or embedded.normalisation
+    usage = usage_of(data, inputs, outputs, Ending.of(graph), given)
+    normalisation = usage.normalisation
     interface = {
         "inputs": [spec.to_json() for spec in inputs],
         "outputs": [spec.to_json() for spec in outputs],
         "stateful": stateful,
         "mean": normalisation.mean if normalisation else None,
         "std": normalisation.std if normalisation else None,
-        "labels": msgspec.json.decode(read_stored(labels)) if labels else embedded.labels,
+        "labels": usage.labels,
+        "task": usage.task.spec,
+        "lasting_scales": release.scales,
         "passed_over": passed_over,
     }
     return {"backend": backend, "interface": interface}

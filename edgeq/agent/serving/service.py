@@ -166,7 +166,8 @@ class Service:
             accuracy = installed.accuracy
         elif self.problem:
             notes.insert(0, f"fell back, since {self.problem.text}")
-        return Serving(*placement.key, accuracy, placement.latency, tuple(n[:200] for n in notes))
+        shortened = tuple(note[:200] for note in notes)
+        return Serving(*placement.key, accuracy, placement.latency, shortened, placement.metric)
 
     async def _step(self) -> float | None:
         """Do one thing, and say how long to wait before the next unless something changes."""

@@ -16,7 +16,8 @@ from PIL import Image
 
 from edgeq.agent.board_config import Source
 from edgeq.agent.sources import SourceLost
-from edgeq.model.spec import TensorSpec
+from edgeq.inputs.framing import Framing
+from edgeq.tasks.task import Task
 
 _BYTES_PER_PIXEL = {"rgb": 3, "bgr": 3, "gray": 1, "yuv420": 1.5}
 # How H.264, MJPEG and Y4M begin. Read as pixels, they would give answers that look plausible.
@@ -33,7 +34,7 @@ def _size(source: Source) -> tuple[int, int]:
     return source.width, source.height
 
 
-def to_sample(frame: bytearray, source: Source, spec: TensorSpec) -> Any:
+def to_sample(frame: bytearray, source: Source, task: Task[Any]) -> Any:
     """A frame as something that `predict` takes."""
     width, height = _size(source)
     values = np.frombuffer(frame, np.uint8)
@@ -42,7 +43,8 @@ def to_sample(frame: bytearray, source: Source, spec: TensorSpec) -> Any:
         return pixels[:, :, ::-1] if source.format == "bgr" else pixels
     luma = values[: width * height].reshape(height, width)
     blue, red = values[width * height :].reshape(2, height // 2, width // 2)
-    rows, columns, _ = spec.image_shape or (height, width, 3)
+    canvas = (task.inputs[0].image_shape or (height, width))[:2]
+    rows, columns = Framing.of((height, width), canvas, task.spec.fit).size
     planes = [  # shrunk first, so that the colours of only the model's few pixels are worked out
         Image.fromarray(plane).resize((columns, rows), Image.Resampling.BILINEAR).point(table)
         for plane, table in ((luma, _LUMA), (blue, _CHROMA), (red, _CHROMA))

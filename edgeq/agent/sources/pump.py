@@ -98,8 +98,10 @@ class Pump:
                 number, taken, sample = self._waiting.popleft()
             try:
                 if self._source.command:
-                    sample = frames.to_sample(sample, self._source, runner.inputs[0])
-                answer = runner.predict(sample, top=self._source.top).to_json()
+                    sample = frames.to_sample(sample, self._source, runner.task)
+                answer = runner.predict(
+                    sample, top=self._source.top, threshold=self._source.min_score
+                ).to_json()
                 if answer := strong_enough(answer, self._source.min_score):
                     about = {"model": runner.name, "release": runner.release}
                     self._publish({**about, "frame": number, "time": taken, **answer})
@@ -133,8 +135,8 @@ class Pump:
 
 
 def strong_enough(answer: dict[str, Any], min_score: float | None) -> dict[str, Any]:
-    """The answer without its weaker classes or detections, or nothing if it has no others."""
-    key = next((key for key in ("classes", "detections") if key in answer), None)
+    """The answer without its weaker findings, or nothing if it has no others."""
+    key = next((key for key in ("classes", "detections", "poses") if key in answer), None)
     if min_score is None or key is None:
         return answer
     kept = [found for found in answer[key] if found["score"] >= min_score]

@@ -4,7 +4,7 @@ import sys
 from asyncio import to_thread
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -23,6 +23,16 @@ from edgeq.quality.latency import Histogram
 from edgeq.quality.verdict import Limits, Measure, Verdict
 
 
+class Terms(NamedTuple):
+    """What a release is held to."""
+
+    limits: Limits = Limits()
+    baseline: Slot | None = None
+    baseline_score: float | None = None  # on its own samples, if the release has others
+    signed_score: float | None = None
+    lenient: bool = False  # it is already served, so only a clear failure counts against it
+
+
 class Examination:
     """One examiner process. Its methods raise Refused for a verdict, and Fault for an accident."""
 
@@ -33,7 +43,7 @@ class Examination:
         reply = await self._ask("probe", serial=self._board.config.serial)
         return msgspec.convert(reply["capabilities"], Capabilities)
 
-    async def admit(self, release: Release, limits: Limits, baseline: Slot | None) -> Prepared:
+    async def admit(self, release: Release, terms: Terms) -> Prepared:
         """Check and gate each variant that may serve here. The first that can run decides."""
         variants = usable_variants(self._board, release)
         placements: list[Placement] = []
@@ -42,18 +52,17 @@ class Examination:
             try:
                 self._job.enter("checking")
                 placement = await self._prepare(release, variant)
-                placement, verdict = await self._judge(
-                    placement, release, variant, limits, baseline
-                )
+                placement, verdict = await self._judge(placement, release, variant, terms)
             except (Refused, Fault) as error:
-                if isinstance(error, Fault) and not _tpus_own(error, variant, baseline):
+                if isinstance(error, Fault) and not _tpus_own(error, variant, terms.baseline):
                     raise
                 set_aside[variant.kind] = error
                 continue
             if not placements:
                 self._job.verdict = verdict
                 _require_passed(verdict)
-                limits = replace(unhurried(limits), shadow_share=0)  # for the fallback
+                fallback = replace(unhurried(terms.limits), shadow_share=0)
+                terms = terms._replace(limits=fallback)
             if verdict.outcome == "passed":
                 placements.append(placement)
             else:
@@ -82,8 +91,7 @@ class Examination:
             wanted=config.backend,
             threads=config.threads,
             capabilities=self._board.capabilities,
-            mean=release.mean,
-            std=release.std,
+            release=release,
             labels=self._path(release.labels),
         )
         return Placement(
@@ -95,9 +103,9 @@ class Examination:
         placement: Placement,
         release: Release,
         variant: Variant,
-        limits: Limits,
-        baseline: Slot | None,
+        terms: Terms,
     ) -> tuple[Placement, Verdict]:
+        limits, baseline = terms.limits, terms.baseline
         async with self._loaded(placement) as candidate:
             handles: list[Handle] = []
             self._job.enter("testing")
@@ -109,24 +117,30 @@ class Examination:
                 samples=self._path(release.samples),
                 recording=self._path(variant.recording),
                 limits=limits,
+                baseline_score=terms.baseline_score,
+                signed_score=terms.signed_score,
+                lenient=terms.lenient,
             )
             verdict = msgspec.convert(reply["verdict"], Verdict)
             if verdict.outcome == "passed" and baseline and limits.shadow_share:
-                measure = await self._shadow(candidate, baseline, limits)
-                verdict = replace(verdict, measures=(*verdict.measures, measure))
+                verdict = verdict.adding(*await self._shadow(candidate, baseline, limits))
         latency = msgspec.convert(reply["latency"], Histogram | None)
         found = {"accuracy": verdict.accuracy, "latency": latency, "reference": reply["reference"]}
+        if score := verdict.of_kind("score"):
+            found["metric"] = score.name
         return replace(placement, **found), verdict
 
-    async def _shadow(self, candidate: Slot | Placement, live: Slot, limits: Limits) -> Measure:
+    async def _shadow(
+        self, candidate: Slot | Placement, live: Slot, limits: Limits
+    ) -> list[Measure]:
         if live.placement.interface["stateful"]:
             text = "a model with state cannot shadow on a share of calls. Deploy without --shadow"
-            return Measure("shadow agreement", "inconclusive", text)
+            return [Measure("shadow agreement", "inconclusive", text, kind="agreement")]
         handles: list[Handle] = []
         spec, seconds = await self._reach(candidate, handles), self._board.config.shadow_seconds
         handles.append(await _connection(live, tap=limits.shadow_share))
         reply = await self._ask("shadow", handles, candidate=spec, limits=limits, seconds=seconds)
-        return msgspec.convert(reply["measure"], Measure)
+        return msgspec.convert(reply["measures"], list[Measure])
 
     @asynccontextmanager
     async def _loaded(self, placement: Placement) -> AsyncIterator[Slot | Placement]:

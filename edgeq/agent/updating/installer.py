@@ -11,9 +11,9 @@ import msgspec
 from edgeq.agent.board import Board
 from edgeq.agent.faults import MOST_ACCIDENTS, Fault, Refused, reason_for
 from edgeq.agent.record import Installed
-from edgeq.agent.serving.pool import Pool, Slot
+from edgeq.agent.serving.pool import Pool
 from edgeq.agent.serving.service import Service
-from edgeq.agent.updating.examination import examination, unhurried
+from edgeq.agent.updating.examination import Terms, examination, unhurried
 from edgeq.agent.updating.fetcher import Fetcher
 from edgeq.agent.updating.job import Job
 from edgeq.agent.waiting import backoff
@@ -25,8 +25,7 @@ from edgeq.ota.release import Blob, Release, describe
 from edgeq.quality.verdict import Limits
 
 log = logging.getLogger(__name__)
-
-
+_SAME_MODEL = 0.9  # agreement with itself on another backend
 _T = TypeVar("_T")
 
 
@@ -43,9 +42,8 @@ class Installer:
         async with self._bench:
             self._require_room(service.name)
             self._require_own_tpu(service, release)
-            baseline = await service.baseline() if release.gate and not known else None
-            limits = Limits() if known else release.limits
-            installed = await self._admit(manifest, release, blobs, limits, baseline, job)
+            terms = await self._terms(service, release) if release.gate and not known else Terms()
+            installed = await self._admit(manifest, release, blobs, terms, job)
         return installed, release.probation
 
     async def refresh(self, service: Service, manifest: Blob, job: Job) -> Installed:
@@ -53,8 +51,10 @@ class Installer:
         release, blobs = await self._fetcher.fetch(manifest, job)
         slot = service.slot
         baseline = slot if slot and slot.placement.release == manifest.sha256 else None
+        limits = unhurried(Limits(new_interface=True, min_agreement=_SAME_MODEL))
         async with self._bench:
-            return await self._admit(manifest, release, blobs, unhurried(Limits()), baseline, job)
+            terms = Terms(limits, baseline, lenient=True)
+            return await self._admit(manifest, release, blobs, terms, job)
 
     async def retest(self, service: Service, manifest: Blob, job: Job) -> float | None:
         release, _ = await self._fetcher.fetch(manifest, job)
@@ -62,6 +62,12 @@ class Installer:
             return None
         async with self._bench, examination(self._board, self._pool, job) as examiner:
             return await examiner.retest(service.slot, release.samples)
+
+    async def _terms(self, service: Service, release: Release) -> Terms:
+        baseline, serving = await service.baseline(), self._board.ledger[service.name].serving
+        other_samples = serving and release.samples and release.samples.sha256 not in serving.files
+        usual = baseline.placement.accuracy if baseline and other_samples else None
+        return Terms(release.limits, baseline, usual, release.score)
 
     def _require_room(self, name: str) -> None:
         others = [n for n, r in self._board.ledger.records.items() if r.serving and n != name]
@@ -82,13 +88,12 @@ class Installer:
         manifest: Blob,
         release: Release,
         blobs: list[Blob],
-        limits: Limits,
-        baseline: Slot | None,
+        terms: Terms,
         job: Job,
     ) -> Installed:
         job.enter("checking")
         async with examination(self._board, self._pool, job) as examiner:
-            prepared = await examiner.admit(release, limits, baseline)
+            prepared = await examiner.admit(release, terms)
         data = msgspec.json.encode(prepared)
         job.files.add(digest := describe(data).sha256)
         await asyncio.to_thread(

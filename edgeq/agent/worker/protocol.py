@@ -19,6 +19,7 @@ from typing import Any, Sequence
 VERSION = 1
 
 RUN = b"r"
+RUN_OWN = b"o"  # with the scales under "own" in the greeting, so that nothing is converted
 RESET = b"z"
 NEXT = b"n"  # on a tap: copy the next sampled live call into my memory
 DONE = b"k"

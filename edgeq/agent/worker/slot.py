@@ -19,7 +19,7 @@ import numpy as np
 
 from .borrow import borrow
 from .memory import fill, lay_out, views
-from .protocol import DONE, FAILED, HEADER, NEXT, RESET, RUN, Waiter, send_line
+from .protocol import DONE, FAILED, HEADER, NEXT, RESET, RUN, RUN_OWN, Waiter, send_line
 
 # Given the agent's description of a release, makes something with `run(*arrays)` and `reset()`.
 # It may also have `last_seconds` (a better time than ours), `commit()` and `close()`.
@@ -43,6 +43,7 @@ class Slot:
             tensor["shape"] = array.shape  # the file does not have a detector's
         self._self_timed = hasattr(self._model, "last_seconds")
         self.memory_size = lay_out(self._greeting)
+        self._inward, self._outward = _keep_scales(self._greeting)
         self._threads: dict[socket.socket, threading.Thread] = {}
         self._times: list[int] = []
         self._failures: list[dict[str, str]] = []
@@ -132,16 +133,20 @@ class Slot:
         receive = Waiter(sock).receive
         while True:
             operation, tapped = receive(), None
-            if operation not in (RUN, RESET):
+            if operation not in (RUN, RUN_OWN, RESET):
                 return
-            if inline and operation == RUN and not fill(sock, inputs):
+            if inline and operation != RESET and not fill(sock, inputs):
                 return
             try:
                 with self._device:
-                    if operation == RUN:
-                        took = self._run(model, inputs, outputs)
+                    if operation != RESET:
+                        converting = self._inward and operation == RUN
+                        own = [f(x) for f, x in zip(self._inward, inputs)] if converting else inputs
+                        took = self._run(model, own, outputs)
                         HEADER.pack_into(memory, 0, took)
-                        tapped = self._note(took, inputs, outputs, memory) if live else None
+                        tapped = self._note(took, own, outputs) if live else None
+                        for convert, view in zip(self._outward, outputs) if converting else ():
+                            view[...] = convert(view)
                     elif self._greeting["stateful"]:
                         model.reset()
             except Exception as error:
@@ -150,7 +155,7 @@ class Slot:
                 sock.send(FAILED)
                 send_line(sock, failure(error))
                 continue
-            if inline and operation == RUN:
+            if inline and operation != RESET:
                 sock.sendall(b"".join([DONE, *(view.tobytes() for view in outputs)]))
             else:
                 sock.send(DONE)
@@ -172,9 +177,7 @@ class Slot:
             view[...] = result
         return int(model.last_seconds * 1e9) if self._self_timed else took
 
-    def _note(
-        self, took: int, inputs: list[Any], outputs: list[Any], memory: mmap.mmap
-    ) -> socket.socket | None:
+    def _note(self, took: int, inputs: list[Any], outputs: list[Any]) -> socket.socket | None:
         """Count a live call. Returns a tap that has been given a copy, to be told after the app."""
         self._times.append(took)
         if self._monitor:
@@ -186,8 +189,27 @@ class Slot:
         if self._tap_credit < 1:
             return None
         self._tap, self._tap_credit = None, self._tap_credit - 1
-        copy[:] = memory
+        for side, arrays in zip(views(self._greeting, copy), (inputs, outputs)):
+            for view, array in zip(side, arrays):
+                view[...] = array
         return sock
+
+
+def _keep_scales(greeting: Any) -> tuple[list[Any], list[Any]]:
+    """Put the scales that apps were written for in the greeting, and convert to and from them."""
+    lasting = greeting.pop("lasting_scales", None)
+    if not lasting:
+        return [], []
+    own = greeting["own"] = {key: greeting[key] for key in ("inputs", "outputs", "mean", "std")}
+    for side in ("inputs", "outputs"):
+        greeting[side] = [
+            {**tensor, "scale": old["scale"], "zero_point": old["zero_point"]}
+            for tensor, old in zip(own[side], lasting[side])
+        ]
+    if lasting["std"]:
+        greeting["mean"], greeting["std"] = lasting["mean"], lasting["std"]
+    conversions = borrow("runtime/scales.py").conversions
+    return conversions(greeting, own, "inputs"), conversions(own, greeting, "outputs")
 
 
 def _take(items: list[Any]) -> list[Any]:

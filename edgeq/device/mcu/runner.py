@@ -10,13 +10,14 @@ from edgeq.device.mcu.firmware import Firmware, Model, Progress
 from edgeq.device.mcu.line import SLOW, Line
 from edgeq.device.mcu.stock import StockFirmware
 from edgeq.errors import Finding, ModelRejected, UsageError
+from edgeq.inputs.encode import quantize
+from edgeq.model.ending import Ending
 from edgeq.model.graph import Array
-from edgeq.model.metadata import read_metadata
 from edgeq.model.reader import read_model
 from edgeq.preflight.capabilities import Capabilities
 from edgeq.preflight.check import Preflight
-from edgeq.runtime.predict.encode import quantize
 from edgeq.runtime.runner import Runner, TensorSpec, checked_inputs
+from edgeq.tasks.usage import Given, usage_of
 
 PROFILE = "edgeq 1"
 
@@ -94,13 +95,13 @@ class SerialRunner(Runner):
             self.backend = "serial, built-in model"
 
     def load(self, model: Model) -> None:
-        main = read_model(model.data).main
+        graph = read_model(model.data)
+        main = graph.main
         self.inputs, self.outputs = (
             tuple(replace(TensorSpec.of(tensor), signature=None) for tensor in tensors)
             for tensors in (main.inputs, main.outputs)
         )
-        metadata = read_metadata(model.data)
-        self.normalisation, self.labels = metadata.normalisation, metadata.labels
+        self.use(usage_of(model.data, self.inputs, self.outputs, Ending.of(graph), Given()))
         self._model = model
         if isinstance(self.firmware, Firmware):
             Preflight(model.data, None).report(self.firmware.capabilities).require()

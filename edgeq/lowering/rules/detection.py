@@ -8,6 +8,7 @@ import numpy as np
 from edgeq.lowering.program import Value
 from edgeq.lowering.rules.arithmetic import real_values
 from edgeq.lowering.site import BYTES, Rule, Site
+from edgeq.model.boxes import overlaps, suppress
 from edgeq.model.graph import Array
 
 _SCALES = ("y_scale", "x_scale", "h_scale", "w_scale")
@@ -16,7 +17,6 @@ _REQUIRED = (
     *("num_classes", "max_detections", "max_classes_per_detection"),
     *("nms_score_threshold", "nms_iou_threshold"),
 )
-_BATCH = 64  # candidates compared at a time; the first batch usually fills the result
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,28 +65,12 @@ class Detect:
         """The best anchors, in order, whose boxes overlap no better one that was kept."""
         passing = np.flatnonzero(self._real(scores) >= self.least_score)
         keys = ~scores[passing] if self.score_values is not None else -scores[passing]
-        order, kept = passing[np.argsort(keys, kind="stable")], passing[:0]
-        for start in range(0, len(order), _BATCH):
-            rivals = np.concatenate([kept, order[start : start + _BATCH]])
-            overlaps = self._overlaps(self._boxes(encodings, rivals))
-            chosen = list(range(len(kept)))
-            beaten = overlaps[chosen].any(axis=0)
-            for k in range(len(kept), len(rivals)):
-                if not beaten[k]:
-                    chosen.append(k)
-                    if len(chosen) == most:
-                        return np.take(rivals, chosen)
-                    beaten |= overlaps[k]
-            kept = rivals[chosen]
-        return kept
 
-    def _overlaps(self, boxes: Array) -> Any:
-        top, left, bottom, right = np.ascontiguousarray(boxes.T)
-        area = (bottom - top) * (right - left)
-        height = np.minimum(bottom[:, None], bottom) - np.maximum(top[:, None], top)
-        width = np.minimum(right[:, None], right) - np.maximum(left[:, None], left)
-        shared = np.maximum(height, 0) * np.maximum(width, 0)
-        return shared / (area[:, None] + area - shared) > self.most_overlap
+        def clashes(anchors: Array) -> Any:
+            boxes = self._boxes(encodings, anchors)
+            return overlaps(boxes, boxes) > self.most_overlap
+
+        return suppress(passing[np.argsort(keys, kind="stable")], clashes, most)
 
     def _boxes(self, encodings: Array, chosen: Array) -> Array:
         """Top, left, bottom and right."""

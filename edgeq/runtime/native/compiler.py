@@ -14,6 +14,7 @@ import numpy as np
 from edgeq.errors import EdgeqError
 from edgeq.lowering.lower import lower
 from edgeq.lowering.program import Step, Value
+from edgeq.model.ending import Ending
 from edgeq.model.graph import Graph, Shape, Tensor
 from edgeq.model.reader import read_model
 from edgeq.model.spec import TensorSpec
@@ -103,6 +104,7 @@ class _Assembler:
             self.constants,
             self.arena_bytes,
             self.lanes,
+            Ending.of(graph),
             np.frombuffer(model if any(t.signature for t in main.inputs) else b"", np.uint8),
         )
 

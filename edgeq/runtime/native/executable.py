@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edgeq.lowering.program import Primitive
+from edgeq.model.ending import Ending
 from edgeq.model.graph import Array, Shape
 from edgeq.model.spec import TensorSpec
 
@@ -100,4 +101,5 @@ class Executable:
     constants: Array
     arena_bytes: int
     lanes: int  # the threads that it can keep busy
+    ending: Ending  # so that a load from the cache need not read the graph
     model: Array  # the .tflite file, if it may have to be compiled again for other input shapes

@@ -1,4 +1,4 @@
-"""Catches an image that is normalised twice, or not at all.
+"""Catches a sample that is normalised twice, or not at all.
 
 Either mistake leaves a model giving plausible answers that are wrong. Pixels run to 255 and
 normalised values to about 3, so the values themselves show it. Inputs that may be something else
@@ -12,9 +12,19 @@ from edgeq.model.graph import Array
 from edgeq.model.normalisation import PIXEL_STD, Normalisation
 from edgeq.model.spec import TensorSpec
 
-_NORMALISED = 3  # the most that any usual normalisation makes of a pixel
+NORMALISED = 3  # the most that any usual normalisation makes of a pixel
 _MID_GREY = 100  # or so: a mean that centres pixels
 _FAR = 32  # a real value that bad calibration or a bright scene cannot explain
+
+
+def require_known_scale(samples: Array, spec: TensorSpec) -> None:
+    """For samples with no normalisation. Sound comes as int16, and so do other sensors' counts."""
+    real_valued = spec.scale or spec.dtype.kind == "f"
+    if samples.dtype == np.int16 and real_valued and not spec.image_shape:
+        raise UsageError(
+            f'a sample for input "{spec.name}" is int16, which may be 16-bit sound. Give --std '
+            "32768 if so, or --std 1 if these are the model's real values."
+        )
 
 
 def require_matching_units(samples: Array, spec: TensorSpec, given: Normalisation) -> None:
@@ -26,7 +36,8 @@ def require_matching_units(samples: Array, spec: TensorSpec, given: Normalisatio
             f"{given} is for values from 0 to 1, as torchvision has them, and these pixels run "
             "from 0 to 255. Multiply both by 255."
         )
-    if samples.dtype == np.int8 and min(given.mean) >= _MID_GREY and samples.min() < 0:
+    for_pixels = min(given.mean) >= _MID_GREY or min(given.std) >= 255
+    if samples.dtype == np.int8 and for_pixels and samples.min() < 0:
         raise UsageError(
             f"a sample is int8, so it is quantized already, and {given} is for pixels. Give "
             "pixels from 0 to 255, or pass it to run()."
@@ -39,14 +50,14 @@ def require_matching_units(samples: Array, spec: TensorSpec, given: Normalisatio
 def _require_plausible_values(samples: Array, spec: TensorSpec, given: Normalisation) -> None:
     low, high = float(samples.min()), float(samples.max())
     found = f"a sample has values from {low:.5g} to {high:.5g}"
-    small = max(-low, high) <= (_NORMALISED if low < 0 else 1)
+    small = max(-low, high) <= (NORMALISED if low < 0 else 1)
     if small and min(given.std) >= PIXEL_STD and (samples % 1).any():  # else it is a black frame
         raise UsageError(
             f"{found}, so it is normalised already, and {given} would do that again. Give "
             "pixels from 0 to 255; real values need no --mean and --std."
         )
     holds = spec.real_range
-    if holds and holds[1] <= _NORMALISED and low >= 0 and given.span(low, high)[1] > _FAR:
+    if holds and holds[1] <= NORMALISED and low >= 0 and given.span(low, high)[1] > _FAR:
         raise UsageError(
             f'{found}, like pixels, and input "{spec.name}" holds {holds[0]:.3g} to '
             f"{holds[1]:.3g}. Give the mean and std that take them there, such as --mean 0 "

@@ -1,48 +1,57 @@
 """Turns samples into a model's input: layout, normalisation and quantization."""
 
-from collections.abc import Iterable, Sequence
+import itertools
 from functools import lru_cache
-from math import prod
+from math import gcd, prod
 from os import PathLike
 from typing import Any
 
 import numpy as np
 
 from edgeq.errors import UsageError
+from edgeq.inputs.framing import WHOLE, Fit, Framing, Photo
+from edgeq.inputs.units import NORMALISED, require_known_scale, require_matching_units
 from edgeq.model.graph import Array, Shape
 from edgeq.model.normalisation import Normalisation
 from edgeq.model.spec import TensorSpec
-from edgeq.runtime.predict.mixups import require_matching_units
 
 
-def encode_inputs(
-    samples: Iterable[Any], specs: Sequence[TensorSpec], normalisation: Normalisation | None
-) -> list[Array]:
-    """One sample for each input. Normalisation describes the first; the others need none."""
-    return [
-        encode_sample(sample, spec, None if position else normalisation)
-        for position, (sample, spec) in enumerate(zip(samples, specs, strict=True))
-    ]
-
-
-def encode_sample(sample: Any, spec: TensorSpec, normalisation: Normalisation | None) -> Array:
-    """One array, PIL image or image file as the model's input, resized if it is an image."""
+def encode_sample(
+    sample: Any, spec: TensorSpec, normalisation: Normalisation | None, fit: Fit = "stretch"
+) -> tuple[Array, Framing]:
+    """One array, PIL image or image file as the model's input, and where a picture went in it."""
+    framing = WHOLE
     if spec.is_text:
-        return np.array(sample, ndmin=len(spec.shape))
-    if isinstance(sample, str | PathLike) or hasattr(sample, "getbands"):
-        sample = _pixels(sample, spec)
+        return np.array(sample, ndmin=len(spec.shape)), framing
+    if _is_picture(sample):
+        sample, framing = _pixels(sample, spec, fit)
     array = np.asarray(sample)
     if array.dtype.kind not in "buif":
         raise UsageError(f"a sample is an image or an array of numbers, not of {array.dtype}.")
     arranged = arrange(array, spec)
     if arranged is None and spec.image_shape and is_image(array):
-        arranged = arrange(_pixels(array, spec), spec)
+        pixels, framing = _pixels(array, spec, fit)
+        arranged = arrange(pixels, spec)
     if arranged is None:
         raise UsageError(
             f'a sample of shape {list(array.shape)} does not fit input "{spec.name}", {spec}. '
             "Give one sample at a time; only uint8 images are resized."
         )
-    return encode(arranged, spec, normalisation)
+    return encode(arranged, spec, normalisation), framing
+
+
+def _is_picture(sample: Any) -> bool:
+    return isinstance(sample, str | PathLike | Photo) or hasattr(sample, "getbands")
+
+
+def is_raw(sample: Any, sound: bool) -> bool:
+    """Whether it is 16-bit sound, or pixels from 0 to 255, as opposed to real or stored values."""
+    if _is_picture(sample):
+        return True
+    array = np.asarray(sample)
+    if array.dtype.kind == "f":
+        return not sound and bool(array.max(initial=0) > NORMALISED)
+    return array.dtype != np.int8
 
 
 def arrange(sample: Array, spec: TensorSpec) -> Array | None:
@@ -67,6 +76,7 @@ def encode(samples: Array, spec: TensorSpec, normalisation: Normalisation | None
     if normalisation is None:
         if samples.dtype == spec.dtype and (samples.dtype != np.uint8 or not spec.image_shape):
             return np.asarray(samples, order="C")
+        require_known_scale(samples, spec)
         pixels = samples.dtype == np.uint8 or (samples.dtype.kind in "iu" and spec.image_shape)
         normalisation = pixel_normalisation(spec) if pixels else Normalisation()
     require_matching_units(samples, spec, normalisation)
@@ -123,16 +133,21 @@ def _byte_table(spec: TensorSpec, normalisation: Normalisation) -> bytes:
     return quantize(normalise(np.arange(256, dtype=np.uint8), spec, normalisation), spec).tobytes()
 
 
-def _pixels(image: Any, spec: TensorSpec) -> Array:
-    from edgeq.runtime.predict.images import read_pixels  # Pillow is slow to import
+def _pixels(image: Any, spec: TensorSpec, fit: Fit) -> tuple[Array, Framing]:
+    from edgeq.inputs.images import read_pixels  # Pillow is slow to import
 
-    return read_pixels(image, spec)
+    return read_pixels(image, spec, fit)
 
 
 def is_image(array: Array) -> bool:
     """Whether it can be taken for pixels, [height, width] or [height, width, channels]."""
     laid_out = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))
     return laid_out and array.dtype == np.uint8 and array.size > 0
+
+
+def spread_step(size: int, most: int) -> int:
+    """A step that takes at most `most` of a tensor's values, from every column and channel."""
+    return next(n for n in itertools.count(-(-size // most) or 1) if gcd(n, size or 1) == 1)
 
 
 def _squeezed(shape: Shape) -> Shape:

@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,17 +5,23 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from edgeq.errors import UsageError
+from edgeq.inputs import encode, images
 from edgeq.model.normalisation import Normalisation
 from edgeq.model.spec import TensorSpec
-from edgeq.runtime.predict.decode import decode, task_of
-from edgeq.runtime.predict.encode import encode_sample
-from edgeq.runtime.predict.images import read_pixels
 
 PIXELS = np.random.RandomState(0).randint(0, 256, (4, 6, 3)).astype(np.uint8)
 
 
 def spec(shape=(1, 4, 6, 3), dtype="float32", scale=None, zero_point=0):
     return TensorSpec("t", shape, np.dtype(dtype), scale, zero_point)
+
+
+def encode_sample(*arguments):
+    return encode.encode_sample(*arguments)[0]
+
+
+def read_pixels(*arguments):
+    return images.read_pixels(*arguments)[0]
 
 
 @given(st.floats(0, 255), st.floats(1, 300), st.floats(0.002, 1), st.integers(-128, 127))
@@ -107,53 +111,11 @@ def test_a_damaged_image_is_explained(tmp_path):
     (tmp_path / "text.png").write_text("hello")
     for name, words in (
         ("cut.jpg", "is damaged"),
-        ("text.png", "is not a JPEG"),
+        ("text.png", "is no image"),
         ("no.png", "cannot be read"),
     ):
         with pytest.raises(UsageError, match=words):
             read_pixels(tmp_path / name, spec())
-
-
-def test_classes_come_best_first_with_real_scores():
-    output = spec((1, 3), "uint8", 1 / 256)
-    prediction = decode(
-        [np.array([[64, 0, 192]], np.uint8)], [spec()], [output], ("a", "b", "c"), 2
-    )
-    assert [(c.label, c.score) for c in prediction.classes] == [("c", 0.75), ("a", 0.25)]
-    assert (prediction.label, prediction.outputs[0].tolist()) == ("c", [[0.25, 0, 0.75]])
-
-
-@pytest.mark.parametrize(
-    "order", [(0, 1, 2, 3), (2, 0, 3, 1), (3, 2, 1, 0)], ids=["tf1", "tf2", "other"]
-)
-@pytest.mark.parametrize("labels", [("cat", "dog"), ("???", "cat", "dog")])
-def test_detections_are_read_in_any_order(order, labels):
-    boxes = [[0, 0, 0.5, 0.5], [0.25, -0.5, 1, 1], [0, 0, 0, 0]]
-    parts = [np.float32([v]) for v in (boxes, [0, 1, 0], [0.5, 0.75, 0], 2)]
-    arrays = [parts[i] for i in order]
-    found = decode(arrays, [spec()], [spec(a.shape) for a in arrays], labels).detections
-    assert [(d.label, d.score, d.box) for d in found] == [
-        ("dog", 0.75, (0.25, 0, 1, 1)),
-        ("cat", 0.5, (0, 0, 0.5, 0.5)),
-    ]
-
-
-def test_masks_from_indices_scores_and_probabilities():
-    wanted = np.zeros((16, 16), np.int64)
-    wanted[:4] = 1
-    for array in (wanted[None], np.eye(2, dtype="f")[wanted][None], wanted[None, :, :, None] * 0.9):
-        image, output = spec((1, 32, 32, 3)), spec(array.shape, array.dtype)
-        prediction = decode([array], [image], [output], ("sky", "bird"))
-        assert np.array_equal(prediction.mask, wanted)
-        assert [(c.label, c.score) for c in prediction.classes] == [("sky", 0.75), ("bird", 0.25)]
-    assert decode([array], [image], [output], ("bird",)).classes[1].label == "bird"
-
-
-def test_other_models_give_plain_values_that_json_can_hold():
-    assert task_of([spec((1, 640))], [spec((1, 640))]) == "values"
-    assert task_of([spec((1, 224, 224, 3))], [spec((1, 14, 14, 6))]) == "values"
-    prediction = decode([np.float32([[np.nan]])], [spec()], [spec((1, 1))])
-    assert json.dumps(prediction.to_json()) == '{"task": "values", "outputs": [[[null]]]}'
 
 
 UNIT = spec(dtype="int8", scale=1 / 255, zero_point=-128)

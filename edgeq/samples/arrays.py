@@ -1,6 +1,6 @@
-"""Reads samples as people keep them: an .npz file, a folder per class, or a CSV of images."""
+"""Reads samples from an .npz or .npy file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,63 +8,13 @@ import numpy as np
 from edgeq.errors import UsageError
 from edgeq.model.graph import Array
 from edgeq.model.spec import TensorSpec
-from edgeq.quality.classes import indices_of, number_names
-from edgeq.quality.samples import ImageFiles, Samples
+from edgeq.samples.samples import Samples
+from edgeq.tasks.names import number_names
 
 MOST_ARRAY_BYTES = 8 << 30
 
 _INPUT_KEYS = ("x", "x_test", "images", "inputs", "data", "arr_0")
 _ANSWER_KEYS = ("y", "y_test", "labels", "outputs", "expected", "arr_1")
-_TABLE_SUFFIXES = (".csv", ".tsv")
-
-
-def read_samples(
-    path: Path, inputs: Sequence[TensorSpec], labels: Sequence[str] | None = None
-) -> Samples:
-    """Samples for a model with these inputs. Named classes must be among `labels`, if given."""
-    if path.is_dir():
-        samples = _from_folder(path, inputs[0])
-    elif path.suffix.lower() in _TABLE_SUFFIXES:
-        samples = _from_table(path, inputs[0])
-    else:
-        samples = _from_arrays(load_arrays(path), inputs, path)
-    if labels and samples.names:
-        indices_of(samples.names, labels)
-    return samples
-
-
-def _from_table(path: Path, spec: TensorSpec) -> Samples:
-    from edgeq.quality.sample_table import read_table  # Pillow is slow to import
-
-    return read_table(path, spec)
-
-
-def _from_folder(folder: Path, spec: TensorSpec) -> Samples:
-    from edgeq.runtime.predict.images import IMAGE_SUFFIXES
-
-    files = [
-        path
-        for path in sorted(folder.glob("*/**/*")) + sorted(folder.glob("*"))
-        if not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-    ]
-    tables = [p for p in files if p.parent == folder and p.suffix.lower() in _TABLE_SUFFIXES]
-    if len(tables) > 1:
-        raise UsageError(f"{folder} has {len(tables)} CSV files. Give the one to use as --data.")
-    if tables:
-        return _from_table(tables[0], spec)
-    images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file()]
-    if not images:
-        raise UsageError(f"{folder} holds no images ({', '.join(IMAGE_SUFFIXES)}).")
-    loose = [path for path in images if path.parent == folder]
-    if len(loose) == len(images):
-        return Samples((ImageFiles(images, spec),))
-    if loose:
-        raise UsageError(
-            f"{loose[0]} has no class, while other images are in a folder per class. "
-            "Move it into its class's folder, or out of the samples."
-        )
-    classes, names = number_names([path.relative_to(folder).parts[0] for path in images])
-    return Samples((ImageFiles(images, spec),), classes, names=names)
 
 
 def load_arrays(path: Path) -> dict[str, Array]:
@@ -88,7 +38,10 @@ def load_arrays(path: Path) -> dict[str, Array]:
         raise UsageError(
             f"{path} cannot be read: {error}. Save arrays of numbers with numpy.savez."
         ) from error
-    raise UsageError(f"{path} is not an .npz or .npy file, a CSV of images, or a folder of them.")
+    raise UsageError(
+        f"{path} holds no samples that edgeq reads. Give a folder, or an .npz, .npy, CSV, COCO "
+        "JSON or data.yaml file."
+    )
 
 
 def take_inputs(arrays: dict[str, Array], specs: Sequence[TensorSpec], path: Path) -> list[Array]:
@@ -107,7 +60,8 @@ def _take(arrays: dict[str, Array], *keys: str) -> Array | None:
     return next((arrays.pop(key) for key in keys if key in arrays), None)
 
 
-def _from_arrays(arrays: Mapping[str, Array], specs: Sequence[TensorSpec], path: Path) -> Samples:
+def read_arrays(path: Path, specs: Sequence[TensorSpec]) -> Samples:
+    arrays = load_arrays(path)
     left = dict(arrays)
     inputs, boxes = take_inputs(left, specs, path), _take(left, "boxes")
     answers: list[Array] = []

@@ -3,15 +3,12 @@
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from math import prod
 
 import numpy as np
 
 from edgeq.errors import UsageError
 from edgeq.model.graph import Array
-from edgeq.model.labels import MAX_LABELS, Labels, align_labels, without_background
-from edgeq.runtime.predict.decode import task_of
-from edgeq.runtime.runner import Runner
+from edgeq.model.labels import MAX_LABELS, Labels
 
 
 def number_names(names: Sequence[str]) -> tuple[Array, tuple[str, ...]]:
@@ -20,27 +17,15 @@ def number_names(names: Sequence[str]) -> tuple[Array, tuple[str, ...]]:
     return np.array([distinct[name] for name in names], np.int64), tuple(distinct)
 
 
-def class_names(runner: Runner) -> Labels:
-    """The runner's labels, by the indices that its outputs use."""
-    if not runner.labels:
-        return ()
-    match task_of(runner.inputs, runner.outputs):
-        case "detections":
-            return without_background(runner.labels)
-        case "classes":
-            return align_labels(runner.labels, prod(runner.outputs[0].shape))
-    return tuple(runner.labels)
-
-
 def indices_of(names: Sequence[str], labels: Sequence[str]) -> Array:
     """Where each name is among a model's labels. Names that are all numbers can be indices."""
     places = _places(labels)
     found = [places.get(_key(name), []) for name in names]
-    numbers = list(map(_index, names))
+    numbers = list(map(class_number, names))
     if not all(found) and None not in numbers:
         return np.array(numbers)
     # Among numbers, the name to blame is the one that is none.
-    suspects = sorted(zip(names, found, strict=True), key=lambda n: _index(n[0]) is not None)
+    suspects = sorted(zip(names, found, strict=True), key=lambda n: class_number(n[0]) is not None)
     for name, indices in suspects:
         if not labels:
             raise UsageError(
@@ -56,13 +41,9 @@ def indices_of(names: Sequence[str], labels: Sequence[str]) -> Array:
     return np.array([indices[0] for indices in found])
 
 
-def moved_classes(new: Runner, old: Runner) -> dict[int, int]:
-    """From the new model's index to the old one's, for each class whose place has changed."""
-    ours = _places(class_names(new))
-    try:
-        theirs = _places(class_names(old))
-    except UsageError:  # labels that do not fit the old model must not keep it in place
-        return {}
+def moved_classes(new: Labels, old: Labels) -> dict[int, int]:
+    """From the new index to the old one, for each class whose place has changed."""
+    ours, theirs = _places(new), _places(old)
     return {
         here[0]: there[0]
         for name, here in ours.items()
@@ -70,7 +51,17 @@ def moved_classes(new: Runner, old: Runner) -> dict[int, int]:
     }
 
 
-def _index(name: str) -> int | None:
+def unshared(these: Labels, those: Labels) -> list[str]:
+    """The names that only the first of two lists has."""
+    known = _places(those)
+    return [
+        name
+        for name in these
+        if name and _key(name) not in known and _key(name.partition(",")[0]) not in known
+    ]
+
+
+def class_number(name: str) -> int | None:
     try:
         number = float(name)  # spreadsheets and pandas write 3 as 3.0
     except ValueError:

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,14 +10,18 @@ from PIL import Image
 
 from edgeq.errors import EdgeqError, UsageError
 from edgeq.model.spec import TensorSpec
-from edgeq.quality.classes import indices_of
 from edgeq.quality.gate import accuracy
-from edgeq.quality.sample_files import read_samples
-from edgeq.quality.samples import Samples, pack_samples, unpack_samples
+from edgeq.samples.packing import pack_samples, unpack_samples
+from edgeq.samples.reading import read_samples
+from edgeq.samples.samples import Samples
+from edgeq.tasks.names import indices_of
+from edgeq.tasks.task import Clues
+from edgeq.tasks.usage import recognise
 from tests.support import demo
 from tests.support.gate import fashion
 
-IMAGE = [TensorSpec("image", (1, 28, 28, 1), np.dtype("int8"), 1 / 255, -128)]
+SPEC = TensorSpec("image", (1, 28, 28, 1), np.dtype("int8"), 1 / 255, -128)
+IMAGE = recognise(Clues([SPEC], [replace(SPEC, shape=(1, 10))]))
 
 
 def save_image(path, pixels):
@@ -41,7 +46,7 @@ def test_the_three_forms_give_one_accuracy_before_and_after_packing(tmp_path):
     for name in "s.npz", "by_class", "s.csv":
         samples = read_samples(tmp_path / name, IMAGE, demo.NAMES)
         assert accuracy(runner, samples) == expected
-        assert accuracy(runner, unpack_samples(pack_samples(samples))) == expected
+        assert accuracy(runner, unpack_samples(pack_samples(samples, IMAGE))) == expected
 
 
 @pytest.fixture
@@ -69,7 +74,7 @@ def table(tmp_path):
 )
 def test_a_table_reads_the_same_however_it_was_saved(table, text):
     samples = table(text)
-    assert [path.name for path in samples.inputs[0].paths] == ["a.png", "b c.png", "d.png"]
+    assert [path.name for path in samples.inputs[0]] == ["a.png", "b c.png", "d.png"]
     assert [samples.names[n] for n in samples.classes] == ["cat", "dog", "cat"]
 
 
@@ -77,15 +82,21 @@ def test_a_table_reads_the_same_however_it_was_saved(table, text):
     ("text", "words"),
     [
         ("", "names no image"),
-        ("file,label\na.png,cat\ngone.png,dog", "line 3: there is no image 'gone.png'"),
-        ("file,label\nfirst.gif,dog\na.png,cat", "line 2: there is no image 'first.gif'"),
+        (
+            "file,label\na.png,cat\ngone.png,dog",
+            "line 3: there is no image or recording 'gone.png'",
+        ),
+        (
+            "file,label\nfirst.gif,dog\na.png,cat",
+            "line 2: there is no image or recording 'first.gif'",
+        ),
         ("file,label\na.png,\nb c.png,dog", "line 2: 'a.png' has no label"),
         ("file,label\na.png,cat\na.png,dog", "second label"),
         ("file,label\nb c.png,dog\na.png,cat, tabby", "line 3: too many cells"),
         ("file,label\na.png,cat, tabby\nb c.png,dog", "line 2: too many cells"),
         ("a.png,cat,3", "which column"),
         ("file,label\na.png,chèvre".encode("cp1252"), "UTF-8"),
-        ("file,label,x,y,width,height\na.png,cat,1,2,3,4", "xmin, ymin, xmax and ymax"),
+        ("file,label,xmin,ymin,xmax\na.png,cat,1,2,3", "xmin, ymin, xmax and ymax"),
         ("file,label,xmin,ymin,xmax,ymax\na.png,cat,50,2,30,4", "is no box"),
         ("file,label,xmin,ymin,xmax,ymax\na.png,cat,500,2,600,4", "outside its image"),
         ("file,label\n" + "a" * 5000 + ".png,cat", "there is no image"),
@@ -153,7 +164,7 @@ def test_arrays_hold_named_classes_or_boxes(tmp_path):
 
 
 def test_file_names_beside_the_inputs_are_not_taken_for_misnamed_labels(tmp_path):
-    path, inputs = tmp_path / "a.npz", fashion(demo.V1).inputs
+    path, inputs = tmp_path / "a.npz", IMAGE
     np.savez(path, x=demo.IMAGES[:3], names=["a.jpg", "b.jpg", "c.jpg"])
     assert not read_samples(path, inputs).labelled
     np.savez(path, x=demo.IMAGES[:3], names=["coat", "bag", "coat"])
@@ -193,17 +204,19 @@ def test_names_find_their_labels():
 
 @given(arrays.arrays(arrays.integer_dtypes() | arrays.floating_dtypes(), arrays.array_shapes()))
 def test_packing_keeps_every_value_whatever_the_layout(x):
-    packed = pack_samples(Samples((x,), expected=(x,), names=("é",)))
+    packed = pack_samples(Samples((x,), expected=(x,), names=("é",)), IMAGE)
     samples = unpack_samples(packed)
     np.testing.assert_array_equal(samples.inputs[0], x)
     np.testing.assert_array_equal(samples.expected[0], x)
-    assert pack_samples(Samples((np.asfortranarray(x),), expected=(x,), names=("é",))) == packed
+    assert (
+        pack_samples(Samples((np.asfortranarray(x),), expected=(x,), names=("é",)), IMAGE) == packed
+    )
 
 
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b'{"version":2}\n', "newer edgeq"),
+        (b'{"version":3}\n', "newer edgeq"),
         (b'{"version":1,"words":[],"arrays":{"x0":["uint8",[99999,99999]]}}\n', "may carry"),
         (b'{"version":1,"words":[],"arrays":{"x0":["object",[1]]}}\n12345678', "damaged"),
         (b'{"version":1,"words":[],"arrays":{"x0":["uint8",[4]]}}\n123', "damaged"),
