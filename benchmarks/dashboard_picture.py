@@ -50,7 +50,7 @@ def stage(fleet: LocalFleet, swarm: Swarm) -> None:
     fleet.deploy(demo.V1, *STAGES)
     for board in random.sample(list(swarm.boards.values()), 37):
         swarm.call(board.disconnect)
-    fleet.deploy(demo.WORSE, *STAGES, exit_code=1)
+    fleet.deploy(demo.WORSE, "--boards-only", *STAGES, exit_code=1)
     fleet.deploy(demo.V2, "--stages", "10%,100%", "--soak", "1h", "--no-gate", wait=False)
     time.sleep(30)
 

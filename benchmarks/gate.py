@@ -1,130 +1,141 @@
-"""How often the gate and the drift alarm are wrong, and what telemetry adds to a call.
+"""How often the gate is wrong, on seeded changes to one real model.
 
-    python benchmarks/gate.py --data test.npz --std 255 --baseline v2.tflite \
-        --similar v1.tflite --bad miscalibrated.tflite one_class.tflite
+    python -m benchmarks.gate yolov8n_int8.tflite coco/
 
-The models are classifiers of images. Each answers the samples once; the gate's rules are then
-applied to draws from those answers, with replacement.
+Whether a change did harm is measured apart from the gate: on the other half of an array of
+samples, or on the mirror images of photos. Where those have no labels, the original model's
+answers are the truth. Models run on the `tflite` backend, which needs no compiling.
 """
 
 import argparse
-import itertools
-import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from edgeq.quality.metrics import mark_classes
 
 import edgeq
-from edgeq.model.graph import Array
-from edgeq.quality.drift import Monitor
-from edgeq.quality.gate import gate, samples_for
-from edgeq.quality.latency import Recorder
-from edgeq.quality.marking import mark
-from edgeq.quality.reference import reference
-from edgeq.quality.rules import judge_accuracy, judge_classes
-from edgeq.quality.verdict import Limits, Verdict
+from benchmarks.damage import DAMAGE, HARMLESS, changed
+from edgeq.inputs.images import open_image, read_mask
+from edgeq.quality.gate import judge, samples_for
+from edgeq.quality.marking import Result, calls
+from edgeq.quality.verdict import Limits
 from edgeq.runtime.runner import Runner
 from edgeq.samples.reading import read_samples
 from edgeq.samples.samples import Samples
 
-DRAWS = 1000
-CALLS = 100_000
-chance = np.random.default_rng(0)
+LOST_POINTS = 0.05
 
 
-def ranks(runner: Runner, samples: Samples) -> Array:
-    found = mark(runner, samples).ranks
-    assert found is not None
+def apart(samples: Samples) -> tuple[Samples, Samples]:
+    """Samples for the gate, and others for the truth."""
+    if isinstance(rows := samples.inputs[0], np.ndarray):
+        classes = samples.classes
+        return tuple(
+            replace(
+                samples, inputs=(rows[half],), classes=None if classes is None else classes[half]
+            )
+            for half in (slice(len(rows) // 2), slice(len(rows) // 2, None))
+        )
+    photos = [np.asarray(open_image(file)[0].convert("RGB")) for file in rows]
+    mirrored = replace(samples, inputs=([photo[:, ::-1].copy() for photo in photos],), points=None)
+    if (objects := samples.objects) is not None:
+        turned = objects.copy()
+        turned[:, [1, 3]] = 1 - objects[:, [3, 1]]
+        mirrored = replace(mirrored, objects=turned)
+    if samples.masks:
+        mirrored = replace(mirrored, masks=[read_mask(mask)[:, ::-1] for mask in samples.masks])
+    return replace(samples, inputs=(photos,)), mirrored
+
+
+def answers(runner: Runner, samples: Samples) -> list:
+    return list(map(runner.task.decode, calls(runner, samples)))
+
+
+def results(runner: Runner, samples: Samples) -> dict[str, Result]:
+    """As the gate would have them, with the labels and without."""
+    said, task = answers(runner, samples), runner.task
+    found = {"no labels": Result(runner, samples, sketches=list(map(task.sketch, said)))}
+    if samples.labelled:
+        found["labels"] = Result(runner, samples, task.mark(said, samples.truths(), 1))
     return found
 
 
-def refusals(new: Array, old: Array, classes: Array, size: int, swap: bool = False) -> str:
-    outcomes: Counter[str] = Counter()
-    for _ in range(DRAWS):
-        draw = chance.integers(len(classes), size=size)
-        pair = np.stack([new[draw], old[draw]])
-        ours, theirs = (
-            mark_classes(row, classes[draw])
-            for row in (chance.permuted(pair, axis=0) if swap else pair)
-        )
-        overall = judge_accuracy(ours, theirs, Limits())
-        outcomes[Verdict((overall, *judge_classes(ours, theirs, str, Limits()))).outcome] += 1
-    return f"{outcomes['failed'] / DRAWS:.1%} + {outcomes['inconclusive'] / DRAWS:.1%}"
+class Truth:
+    def __init__(self, original: Runner, samples: Samples, shown: set[int]) -> None:
+        self._samples, self._task, self._shown = samples, original.task, shown
+        said = self._said = answers(original, samples)
+        if self._task.name == "values":
+            return
+        own = {
+            "classes": lambda answer: int(answer.argmax()),
+            "masks": lambda answer: answer,
+            "objects": lambda answer: answer[answer.scores >= self._task.acts_at],
+        }[self._task.labelled_with]
+        self._labels = list(samples.truths() if samples.labelled else map(own, said))
+        self._before = self._task.mark(said, self._labels, 1)
 
-
-def calls(runner: Runner, images: Array) -> list[tuple[list[Array], list[Array]]]:
-    live = Samples((images,))
-    inputs = [live.encoded(n, runner.inputs, runner.normalisation) for n in range(len(images))]
-    return [(arrays, runner.run(*arrays)) for arrays in inputs]
-
-
-def drift(runner: Runner, images: Array) -> None:
-    known, live = np.array_split(images, 2)
-    monitor, usual = Monitor(reference(runner, Samples((known,)))), calls(runner, live)
-
-    def feed(pool: list[tuple[list[Array], list[Array]]], count: int) -> bool:
-        for n in chance.integers(len(pool), size=count):
-            monitor.observe(*pool[n])
-        return bool((monitor.reading() or {}).get("reasons"))
-
-    alarms = sum(feed(usual, 100) for _ in range(CALLS // 100))
-    print(f"unchanged images: {alarms} alarms in {CALLS:,} calls, read every 100")
-    for name, changed in ("x 0.5", live // 2), ("x 0.75", live * 0.75), ("inverted", 255 - live):
-        feed(usual, 1000)
-        pool = calls(runner, changed.astype(np.uint8))
-        after = next((n for n in range(10, 2000, 10) if feed(pool, 10)), None)
-        print(f"{name}: alarm after {after} calls")
-
-
-def overhead(runner: Runner, images: Array) -> None:
-    """What a worker does for each call: two clock readings, the histogram and the monitor."""
-    monitor, recorder = Monitor(reference(runner, Samples((images,)))), Recorder()
-    pool, clock, best = calls(runner, images[:16]), time.perf_counter_ns, float("inf")
-    for _ in range(5):
-        start = clock()
-        for inputs, outputs in itertools.islice(itertools.cycle(pool), CALLS):
-            began = clock()
-            recorder.add(clock() - began)
-            monitor.observe(inputs, outputs)
-        best = min(best, (clock() - start) / CALLS / 1e3)
-    start = clock()
-    monitor.reading()
-    print(
-        f"telemetry: {best:.2f} µs a call; a drift reading takes {(clock() - start) / 1e6:.1f} ms"
-    )
+    def harm(self, runner: Runner) -> str | None:
+        said = answers(runner, self._samples)
+        if self._task.name == "values":
+            pairs = zip(zip(*self._said, strict=True), zip(*said, strict=True), strict=True)
+            gaps = [
+                np.square(np.subtract(b, a)).mean() / np.var(a, axis=0).mean() for a, b in pairs
+            ]
+            return "values" if max(gaps) > 1 / 4 else None
+        before, after = self._before, self._task.mark(said, self._labels, 1)
+        found = [Counter(m.labelled.classes[m.labelled.margins > 0]) for m in (before, after)]
+        alarms = [len(marks.false_alarms.classes) for marks in (before, after)]
+        if before.main - after.main >= LOST_POINTS:
+            return "score"
+        if any(count > 1 and k in self._shown and not found[1][k] for k, count in found[0].items()):
+            return "class"
+        return "alarms" if self._samples.labelled and alarms[1] >= 2 * alarms[0] else None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", type=Path, required=True, help="an .npz of labelled images")
-    parser.add_argument("--mean", type=float, default=0)
-    parser.add_argument("--std", type=float, required=True)
-    parser.add_argument("--baseline", type=Path, required=True)
-    parser.add_argument("--similar", type=Path, nargs="*", default=[], help="about as good")
-    parser.add_argument("--bad", type=Path, nargs="*", default=[])
+    parser.add_argument("model", type=Path)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--std", type=float)
+    parser.add_argument("--damaged", type=int, default=240)
+    parser.add_argument("--harmless", type=int, default=100)
     given = parser.parse_args()
-    paths = [given.baseline, *given.similar, *given.bad]
-    runners = {path: edgeq.load(path, mean=given.mean, std=given.std) for path in paths}
-    baseline = runners[given.baseline]
-    samples = samples_for(baseline, read_samples(given.data, baseline.inputs))
-    assert samples.classes is not None
-    answers = {path: ranks(runner, samples) for path, runner in runners.items()}
-
-    print(f"failed + inconclusive, of {DRAWS} draws, against {given.baseline.stem}")
-    for path in (*given.similar[:1], *given.bad):
-        swap = path in given.similar
-        print(f"  {path.stem}{', answers swapped at random' * swap}")
-        for size in 100, 200, 500, 1000:
-            rates = refusals(answers[path], answers[given.baseline], samples.classes, size, swap)
-            print(f"    {size:4} samples: {rates}")
-    for old, new in itertools.permutations([given.baseline, *given.similar], 2):
-        verdict = gate(runners[new], samples, baseline=runners[old])
-        print(f"{old.stem} to {new.stem}, all {len(samples)} samples: {verdict.outcome}")
-    images = np.asarray(samples.inputs[0])
-    drift(baseline, images)
-    overhead(baseline, images)
+    model = given.model.read_bytes()
+    original = edgeq.load(model, "tflite", std=given.std)
+    task = original.task
+    samples, others = apart(samples_for(original, read_samples(given.data, task, original.labels)))
+    baselines = results(original, samples)
+    sketches = baselines["no labels"].sketches
+    shown = task.compare(sketches, sketches).old_classes
+    if marks := baselines.get("labels", baselines["no labels"]).marks:
+        shown = marks.labelled.classes[marks.labelled.margins > 0]
+    truth, counts = Truth(original, others, {*shown}), Counter()
+    for seed in range(given.damaged + given.harmless):
+        kinds = DAMAGE if seed < given.damaged else HARMLESS
+        change = kinds[seed % len(kinds)]
+        try:
+            runner = edgeq.load(
+                changed(model, task.spec.classes, change, seed), "tflite", std=given.std
+            )
+        except edgeq.ModelRejected:
+            continue  # the check stops it before the gate
+        runner.task = task
+        if (kind := truth.harm(runner) or ("harmless" if kinds is HARMLESS else None)) is None:
+            continue  # damage that did little
+        harmless = kind == "harmless"
+        counts["harmless" if harmless else "harmful"] += 1
+        for labels, result in results(runner, samples).items():
+            verdict = judge(result, baselines[labels], Limits())
+            if (verdict.outcome == "passed") != harmless:
+                counts[labels, harmless] += 1
+                print(f"  wrong, {labels}: {change.__name__} {seed} ({kind}) {verdict.reasons[:2]}")
+    print(f"{given.model.stem}, {task}, {len(samples)} samples")
+    for labels in baselines:
+        stopped = f"{counts['harmful'] - counts[labels, False]} of {counts['harmful']} harmful"
+        print(
+            f"  {labels}: stopped {stopped}, {counts[labels, True]} of {counts['harmless']} others"
+        )
 
 
 if __name__ == "__main__":

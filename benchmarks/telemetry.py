@@ -41,7 +41,7 @@ def make_slot():
     greeting = {
         side: [spec.to_json() for spec in getattr(runner, side)] for side in ("inputs", "outputs")
     }
-    drift = reference(runner, read_samples(demo.SAMPLES, runner.inputs))
+    drift = reference(runner, read_samples(demo.SAMPLES, runner.task))
     spec = {"greeting": greeting | {"stateful": False}, "reference": drift}
     return Slot(spec, lambda spec: Instant(runner.run(demo.INPUTS[0])), threading.Lock())
 

@@ -24,12 +24,13 @@ from edgeq.model.writer import write_model
 from edgeq.quality.calibration import calibrate
 from edgeq.quality.quantize import quantize
 from edgeq.samples.samples import Samples
+from edgeq.tasks.usage import Given
 
 ASSETS = Path(__file__).parent.parent / "edgeq" / "demo" / "assets"
 CLASSES = ["t-shirt", "trouser", "pullover", "dress", "coat"]
 CLASSES += ["sandal", "shirt", "sneaker", "bag", "ankle boot"]
 SAMPLES, CALIBRATION_SAMPLES, BATCH = 1000, 500, 128
-PIXELS = Normalisation.of(0, 255)
+PIXELS = Given(Normalisation.of(0, 255))
 
 
 def block(inputs: int, outputs: int, kernel: int, groups: int = 1) -> nn.Sequential:

@@ -94,7 +94,7 @@ def command(
     else:
         assert samples is not None
         with progress_bar("Calibrating") as progress:
-            statistics = calibrate(source, samples, usage, most, progress)
+            statistics = calibrate(source, samples, given, most, progress)
     if save_stats:
         save_statistics(statistics, save_stats)
 

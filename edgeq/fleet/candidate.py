@@ -167,7 +167,8 @@ def _completed(
         given = replace(given, labels=stored_labels(fleet, previous.labels))
         inherited.append("labels")
     if task := previous.task:
-        if not given.task and any(task.name == spec.name for spec in own[-1].task.alternatives):
+        open_to = [spec.name for spec in own[-1].task.alternatives]
+        if task.name in open_to and Described(files[-1], given).task.alternatives:
             given = replace(given, task=task.name)
             inherited.append("task")
         same_window = own[-1].task.spec.sample_rate is None and waveform_shape(own[-1].inputs[0])

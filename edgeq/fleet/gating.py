@@ -38,14 +38,19 @@ class Judgement:
 
     @property
     def reasons(self) -> list[str]:
-        return [f"{what}: {why}" for what, v in self.verdicts.items() for why in v.reasons]
+        """Failures first."""
+        measures = [(what, m) for what, verdict in self.verdicts.items() for m in verdict.measures]
+        gravest = ("failed", "inconclusive")
+        return [
+            f"{what}, {m.text}" for word in gravest for what, m in measures if m.outcome == word
+        ]
 
     def require_passed(self) -> None:
         outcomes = {verdict.outcome for verdict in self.verdicts.values()}
         if outcomes - {"passed"}:
             error = EdgeqError if "failed" in outcomes else Inconclusive
             more = f" (and {len(self.reasons) - 1} more, above)" * (len(self.reasons) > 1)
-            raise error(f"nothing was signed or sent. {self.reasons[0]}{more}")
+            raise error(f"nothing was signed, since {self.reasons[0]}{more}")
 
 
 def earlier_sets(

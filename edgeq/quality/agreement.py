@@ -6,7 +6,7 @@ They can show that two models are the same, and never that one is better.
 import numpy as np
 
 from edgeq.model.graph import Array
-from edgeq.quality.by_class import CLEAR, Classes, ClassEvents
+from edgeq.quality.by_class import CLEAR, Classes
 from edgeq.quality.labelled import NameOf
 from edgeq.quality.paired import binomial_tail
 from edgeq.quality.rules import CLASS_DROP
@@ -23,11 +23,12 @@ _WAY_OUT = "Give labelled samples, or accept the difference with --min-agreement
 def differences(old: Array, new: Array) -> tuple[int, int]:
     """How many events count as changed, and of how many. One that moves to another class is one.
 
-    A change near the threshold is noise if another makes up for it the other way.
+    Changes near the threshold are noise, as far as chance explains which way they go.
     """
     lost, added, clear = (old > 0) & (new <= 0), (old <= 0) & (new > 0), abs(old - new) >= CLEAR
     count = np.count_nonzero
-    slight = abs(count(lost & ~clear) - count(added & ~clear))
+    down, up = count(lost & ~clear), count(added & ~clear)
+    slight = max(abs(down - up) - round(2 * (down + up) ** 0.5), 0)
     changed = max(count(lost & clear), count(added & clear)) + slight
     total = max(count(old > 0), count(new > 0))
     return int(min(changed, total)), int(total)
@@ -74,15 +75,10 @@ def _judge_classes(events: Events, name_of: NameOf, limits: Limits, allowed: boo
                 measures.append(
                     _class_measure(name_of(own.number), before, now, allowed and loss.certain)
                 )
-            elif verb == "less" and not allowed and _reshuffled(own):
+            elif verb == "less" and not allowed and classes.unusual_loss(own.given_before):
+                # It comes about as often as before, but on other samples.
                 measures.append(_class_measure(name_of(own.number), larger, smaller, False))
     return measures
-
-
-def _reshuffled(own: ClassEvents) -> bool:
-    """Whether the class comes as often as before, but plainly on other samples."""
-    changed, total = differences(own.old, own.new)
-    return changed >= 3 and changed > total / 2 and binomial_tail(changed, total, 1 - UNSEEN) < 1e-4
 
 
 def _class_measure(name: str, before: int, now: int, failed: bool) -> Measure:

@@ -27,6 +27,12 @@ class ClassEvents(NamedTuple):
     new: Array
 
     @property
+    def given_before(self) -> "ClassEvents":
+        return ClassEvents(
+            self.number, *(column[self.old > 0] for column in (self.samples, self.old, self.new))
+        )
+
+    @property
     def losses(self) -> Array:
         """For each sample, how many fewer the new model gives. Those of one picture go together."""
         _, samples = np.unique(self.samples, return_inverse=True)
@@ -65,6 +71,11 @@ class Classes:
             return Loss(
                 f"worse on {worse} of {len(losses)} and better on {better} (p = {chance:.1g})", True
             )
+        return self.unusual_loss(own)
+
+    def unusual_loss(self, own: ClassEvents) -> Loss | None:
+        """For a class of which half or more is lost, however few samples it has."""
+        worse, better = int(np.sum(own.losses > 0)), int(np.sum(own.losses < 0))
         was, gaps = own.old > 0, (own.old - own.new)[(own.old > 0) & (own.new <= 0)]
         if not len(gaps) or 2 * np.sum(own.new > 0) > was.sum():
             return None

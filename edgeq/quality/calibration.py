@@ -10,7 +10,7 @@ from edgeq.model.reader import read_model
 from edgeq.quality.activations import Tap, activations
 from edgeq.quality.statistics import VERSION, Observer, Statistics, merge, read_statistics
 from edgeq.samples.samples import Progress, Samples, counted
-from edgeq.tasks.usage import Usage
+from edgeq.tasks.usage import Given, usage_of_graph
 
 
 def float_activations(graph: Graph) -> list[Tensor]:
@@ -31,14 +31,14 @@ def float_activations(graph: Graph) -> list[Tensor]:
 def calibrate(
     data: bytes,
     samples: Samples,
-    usage: Usage,
+    given: Given,
     most: int | None = None,
     progress: Progress | None = None,
 ) -> Statistics:
     """Statistics from up to `most` of the samples."""
     graph = read_model(data)
     tensors = float_activations(graph)
-    tap = Tap(graph, tensors, usage)
+    tap = Tap(graph, tensors, usage_of_graph(data, graph, given))
     observers = {tensor.index: Observer(tensor.name) for tensor in tensors}
     indices = samples.spread(most)
     for index in counted(indices, progress):

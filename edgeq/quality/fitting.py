@@ -25,20 +25,21 @@ def class_names(runner: Runner) -> Labels:
         return ()
 
 
-def name_of(runner: Runner) -> Callable[[int], str]:
+def name_of(runner: Runner, labelled: bool = False) -> Callable[[int], str]:
     """What measures call each class."""
-    names = dict(enumerate(runner.task.event_names(class_names(runner))))
+    names = dict(enumerate(runner.task.event_names(class_names(runner), labelled)))
     return lambda index: names.get(index) or f"class {index}"
 
 
 def learn_from(samples: Samples, runner: Runner) -> None:
     """Let the samples settle what the model left open: its task, and its classes' names."""
-    size = sum(prod(spec.shape) for spec in runner.outputs)
-    kind = samples.labelled_with
+    size, kind = sum(prod(spec.shape) for spec in runner.outputs), samples.labelled_with
     if _one_hot(samples, size) is not None:
         kind = "classes"
-    elif kind == "classes" and size == 1 and not {*samples.used_classes} <= {0, 1}:
-        kind = None  # a count, an age
+    elif isinstance(runner.task, Values) and runner.task.scores(
+        samples.names, samples.used_classes
+    ):
+        kind = None
     for spec in runner.task.alternatives:
         if TASKS[spec.name].labelled_with == kind:
             runner.task = bind(spec, runner.inputs, runner.outputs)

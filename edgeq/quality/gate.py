@@ -22,7 +22,6 @@ from edgeq.quality.timing import median_ms, timing_input
 from edgeq.quality.verdict import Limits, Measure, Verdict
 from edgeq.runtime.runner import Runner
 from edgeq.samples.samples import Progress, Samples
-from edgeq.tasks.marks import Events
 from edgeq.tasks.names import moved_classes
 from edgeq.tasks.task import Call
 
@@ -129,41 +128,53 @@ def compare(
 def judge(
     new: Result, old: Result | None, limits: Limits, baseline_score: float | None = None
 ) -> Verdict:
-    task, measures = new.runner.task, list[Measure]()
-    changed: Array = np.zeros(len(new.samples))
-    name_of, count = fitting.name_of(new.runner), task.spec.classes or len(class_names(new.runner))
+    """The measures that rest on the two models' answers."""
+    measures, changed = list[Measure](), np.zeros(len(new.samples))
     if new.marks:
-        theirs = None
-        if old and old.marks:
-            moved = moved_classes(class_names(old.runner), class_names(new.runner))
-            theirs = old.marks.renumbered(moved)
-        measures += labelled.judge_marks(new.marks, theirs, name_of, limits)
-        if theirs:
-            measures += labelled.judge_coverage(theirs, count, name_of, limits)
-            for sign, marks in ((1, theirs), (-1, new.marks)):
-                changed += sign * (
-                    _given(marks.labelled, len(changed)) - _given(marks.false_alarms, len(changed))
-                )
-        if theirs and baseline_score is not None:
-            measures += labelled.judge_collapse(new.marks, theirs, baseline_score, limits)
+        measures, changed = _by_labels(new, old, limits, baseline_score)
+    elif old and old.sketches:
+        measures, changed = _by_agreement(new, old, limits)
     if new.errors is not None:
         before = old.errors if old else None
         measures.append(rules.judge_error(new.errors, before, limits))
         changed = changed if new.marks or before is None else np.nan_to_num(new.errors - before)
-    if old and old.sketches:
-        changes = task.compare(old.sketches, new.sketches)
-        measures += judge_changes("agreement", changes, name_of, limits, limits.min_agreement)
-        measures += labelled.coverage(task.shown(changes), count, name_of, Limits())
-        samples, _, margins = changes.events
-        crossed = (margins[:, 0] > 0) != (margins[:, 1] > 0)
-        changed = np.bincount(samples, np.ptp(margins, axis=1) * crossed, len(changed))
-    worst = np.argsort(-changed, kind="stable")[: min(np.sum(changed > 0), MOST_CHANGED)]
+    worst = np.argsort(-changed, kind="stable")[: min(np.count_nonzero(changed > 0), MOST_CHANGED)]
     score = new.marks.main if new.marks else None
     return Verdict(tuple(measures), len(new.samples), score, changed=tuple(worst.tolist()))
 
 
-def _given(events: Events, count: int) -> Array:
-    return np.bincount(events.samples, events.margins > 0, count)
+def _by_labels(
+    new: Result, old: Result | None, limits: Limits, baseline_score: float | None
+) -> tuple[list[Measure], Array]:
+    """Also gives how much worse each sample has got."""
+    ours, name_of = new.marks, fitting.name_of(new.runner, labelled=True)
+    assert ours
+    if not (old and old.marks):
+        return labelled.judge_marks(ours, None, name_of, limits), np.zeros(ours.count)
+    theirs = old.marks.renumbered(moved_classes(class_names(old.runner), class_names(new.runner)))
+    if ours.at and theirs.cut is not None and not limits.new_interface:
+        ours = ours.at(theirs.cut)  # apps go on using the threshold that suited the old model
+    measures = labelled.judge_marks(ours, theirs, name_of, limits)
+    found = theirs.labelled.classes[theirs.labelled.margins > 0]
+    measures += labelled.coverage(found, _class_count(new.runner), name_of, limits)
+    if baseline_score is not None:
+        measures += labelled.judge_collapse(ours, theirs, baseline_score, limits)
+    return measures, theirs.merit - ours.merit
+
+
+def _by_agreement(new: Result, old: Result, limits: Limits) -> tuple[list[Measure], Array]:
+    """Also gives how much each sample's answer has changed."""
+    task, name_of = new.runner.task, fitting.name_of(new.runner)
+    changes = task.compare(old.sketches, new.sketches)
+    measures = judge_changes("agreement", changes, name_of, limits, limits.min_agreement)
+    measures += labelled.coverage(task.shown(changes), _class_count(new.runner), name_of, Limits())
+    samples, _, margins = changes.events
+    crossed = (margins[:, 0] > 0) != (margins[:, 1] > 0)
+    return measures, np.bincount(samples, np.ptp(margins, axis=1) * crossed, len(new.samples))
+
+
+def _class_count(runner: Runner) -> int:
+    return runner.task.spec.classes or len(class_names(runner))
 
 
 def unmet_requests(measures: Sequence[Measure], limits: Limits) -> list[Measure]:

@@ -24,8 +24,6 @@ def judge_marks(new: Marks, old: Marks | None, name_of: NameOf, limits: Limits) 
     measures = [_judge_score(position, new, old, limits) for position in range(len(new.scores))]
     for name, value in new.figures.items():
         measures.append(measured(name, "figure", value, old.figures.get(name) if old else None))
-    if not len(new.labelled.classes):
-        return measures
     if new.scores[0].by_sample is None:  # for a classifier, both are its accuracy over again
         measures += [_judge_recall(new, old, limits), _judge_alarms(new, old, limits)]
     return measures + _judge_classes(new, old, name_of, limits)
@@ -106,24 +104,18 @@ def _class_alarms(new: Marks, old: Marks, name_of: NameOf, limits: Limits) -> It
     """Only those that fail, since most classes have none to speak of."""
     ours, theirs = new.false_alarms, old.false_alarms
     indices, counts = np.unique(ours.classes, return_counts=True)
-    indices = indices[counts >= -np.log2(SIGNIFICANCE)]
-    for index in indices.tolist():
+    level = SIGNIFICANCE / max(len(np.union1d(indices, new.labelled.classes)), 1)
+    for index in indices[counts >= -np.log2(level)].tolist():
         now, before = (_per_sample(x, new.count, x.classes == index) for x in (ours, theirs))
-        if now.sum() > (limits.max_false_alarms or MANY_MORE_ALARMS) * before.sum() and (
-            faults := significant(now - before, SIGNIFICANCE / len(indices))
+        if now.sum() > (limits.max_false_alarms or MANY_MORE_ALARMS) * max(before.sum(), 1) and (
+            faults := significant(now - before, level)
         ):
             name = f"false alarms of {name_of(index)}"
             yield measured(name, "class", now.sum(), before.sum(), faults, unit="")
 
 
-def judge_coverage(old: Marks, classes: int, name_of: NameOf, limits: Limits) -> list[Measure]:
-    """What the samples cannot test: a class can only be seen to go if the old model finds it."""
-    if not len(old.labelled.classes):
-        return []
-    return coverage(old.labelled.classes[old.labelled.margins > 0], classes, name_of, limits)
-
-
 def coverage(found: Array, classes: int, name_of: NameOf, limits: Limits) -> list[Measure]:
+    """What the samples cannot test: a class can only be seen to go if the old model finds it."""
     if not len(found):
         text = (
             "the old model finds nothing in these samples, so they cannot show a loss. Give "

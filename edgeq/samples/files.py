@@ -90,8 +90,10 @@ def some_of(files: Collection[Any], what: str) -> tuple[str, ...]:
 class Finder:
     """Finds the files that annotations name, though the set may have moved since."""
 
-    def __init__(self, folder: Path, files: Sequence[Path] | None = None) -> None:
-        self.folder, self._files = folder, files
+    def __init__(
+        self, folder: Path, files: Sequence[Path] | None = None, split: str | None = None
+    ) -> None:
+        self.folder, self._files, self._split = folder, files, split
 
     def place(self, text: str, start: Path | None = None) -> Path | None:
         """A file or a folder. The first parts of a path from another machine may be left off."""
@@ -112,6 +114,8 @@ class Finder:
         alike = self._by_name.get(ending.rpartition("/")[2], [])
         if len(ending.split("/")) > 2 and ":" not in ending and ending[1] not in "/.~":
             alike = [path for path in alike if f"/{path}".lower().endswith(ending)]
+        if len(alike) > 1 and self._split:
+            alike = [path for path in alike if self._split in map(split_in, path.parts[-3:-1])]
         return alike[0] if len(alike) == 1 else None
 
     def media(self, place: str, text: str, start: Path | None = None) -> Path:

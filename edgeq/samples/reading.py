@@ -30,7 +30,8 @@ def _read(path: Path, task: Task[Any]) -> Samples:
         return folders.read_folder(path, task)
     # COCO keeps its annotations beside the folders of images.
     beside = path.absolute().parent.name.lower() == "annotations"
-    finder = files.Finder(path.absolute().parent.parent if beside else path.parent)
+    folder = path.absolute().parent.parent if beside else path.parent
+    finder = files.Finder(folder, split=files.split_in(path.name))
     if suffix in table.SUFFIXES:
         return table.read_table(path, finder, task)
     if suffix == ".json":

@@ -47,7 +47,9 @@ class Classes(Task[Array]):
         bounded = last in ("LOGISTIC", "SOFTMAX") or (last is None and -0.01 < low < high < 1.01)
         named = fits(clues.labels, max(count, 2)) or (count == len(clues.labels or ()) == 1)
         if count == 1:
-            return Match(TaskSpec(cls.name, "probability" if bounded else "logit", 2), bounded)
+            share = bounded or -0.01 < low < high < 1.01 or (last is None and not output.scale)
+            spec = TaskSpec(cls.name, "probability" if share else "logit", 2)
+            return Match(spec, bounded or named)
         layout = "sigmoids" if last == "LOGISTIC" else "probabilities" if bounded else "logits"
         spec = TaskSpec(cls.name, layout, count)
         if clues.ultralytics and clues.ultralytics.task == "classify":

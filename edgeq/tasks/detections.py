@@ -116,8 +116,10 @@ class Detections(Task[Objects]):
         near = (_MARGIN_PER_OVERLAP * (likeness - SAME)).clip(-CERTAIN)
         sure = margin(found.scores, self.acts_at)[:, None]
         best = np.minimum(near, sure).max(axis=0, initial=-CERTAIN)
-        taken = np.isin(np.arange(len(wanted)), matches[found.scores >= self.acts_at])
-        return likeness, matches, signed(best, taken)
+        return likeness, matches, best
+
+    def _taken(self, found: Objects, wanted: Objects, matches: Array) -> Array:
+        return np.isin(np.arange(len(wanted)), matches[found.scores >= self.acts_at])
 
     def _score_name(self, labelled: Sequence[Objects]) -> str:
         return "mAP"
@@ -128,6 +130,7 @@ class Detections(Task[Objects]):
         for ours, true in zip(found, wanted, strict=True):
             likeness, matched, margins = self._paired(ours, true)
             matches.append([matched, *(match(likeness, true.ignored, x) for x in STRICTER[1:])])
+            margins = signed(margins, self._taken(ours, true, matched))
             labelled.append((true.classes[~true.ignored], margins[~true.ignored]))
             false = ours[(matched == MISSED) & (ours.scores >= self.acts_at)]
             alarms.append((false.classes, margin(false.scores, self.acts_at)))
@@ -146,9 +149,14 @@ class Detections(Task[Objects]):
             rows = np.flatnonzero(matches[: len(now)] >= 0)
             likenesses.append(likeness[rows, matches[rows]])
             added = now[matches[: len(now)] == MISSED]
-            already = signed(self._paired(before, added)[2], False)
-            olds = [signed(margin(was.scores, self.acts_at), True), already]
-            news = [still, signed(margin(added.scores, self.acts_at), True)]
-            margins = np.transpose([np.concatenate(olds), np.concatenate(news)])
+            olds = np.concatenate(
+                [margin(was.scores, self.acts_at), self._paired(before, added)[2]]
+            )
+            news = np.concatenate([still, margin(added.scores, self.acts_at)])
+            kept = self._taken(after, was, matches)
+            given = [np.arange(len(olds)) < len(was), np.append(kept, np.ones(len(added), bool))]
+            # One box over an object where there were two, or the reverse, is a slight change.
+            regrouped = (olds > 0) & (news > 0) & (given[0] != given[1])
+            margins = signed(np.where(regrouped, 0, [olds, news]), given).T
             events.append((np.concatenate([was.classes, added.classes]), margins))
         return Changes(Events.joined(events, 2), np.concatenate(likenesses))

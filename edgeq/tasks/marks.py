@@ -54,6 +54,9 @@ class Marks:
     labelled: Events  # whether each labelled thing was found
     false_alarms: Events
     figures: dict[str, float] = field(default_factory=dict)  # shown, and not judged
+    # For a score whose threshold is up to the app: the one used here, and the marks at another.
+    cut: float | None = None
+    at: "Callable[[float], Marks] | None" = None
 
     def value(self, score: Score) -> float:
         return float(score.weighted(np.ones((1, self.count)))[0])
@@ -61,6 +64,12 @@ class Marks:
     @property
     def main(self) -> float:
         return self.value(self.scores[0])
+
+    @property
+    def merit(self) -> Array:
+        """For each sample, what was found less what was made up."""
+        found = np.bincount(self.labelled.samples, self.labelled.margins > 0, self.count)
+        return found - np.bincount(self.false_alarms.samples, minlength=self.count)
 
     def renumbered(self, numbers: Mapping[int, int]) -> "Marks":
         """With its false alarms in another model's class numbers."""

@@ -69,7 +69,9 @@ class Task(ABC, Generic[Answer]):
 
     def __str__(self) -> str:
         others = " or ".join(spec.name for spec in self.alternatives)
-        return f"{self.spec}" + f" (if it gives {others}, say so with --task)" * bool(others)
+        return f"{self.spec}" + f" (if it gives {others}, say so with --task)" * bool(
+            others and not self.spec.layout
+        )
 
     @classmethod
     @abstractmethod
@@ -152,8 +154,8 @@ class Task(ABC, Generic[Answer]):
         """The classes that the samples exercise. There are none if they show only background."""
         return changes.old_classes
 
-    def event_names(self, labels: Labels | None) -> Labels:
-        """What to call the classes of the events in `Changes`."""
+    def event_names(self, labels: Labels | None, labelled: bool) -> Labels:
+        """What to call the classes of the events in `Marks`, or else in `Changes`."""
         return self.class_names(labels)
 
 

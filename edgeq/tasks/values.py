@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _SKETCH_VALUES = 1024  # of each output
 _APART = 8  # an output of up to this many values may have a different unit for each
-_ROUNDING = 0.25  # of how much values vary between samples
+_ROUNDING = 0.25  # of how much values vary between samples; twice that for an anomaly score
 _NORMAL = {"0", "good", "healthy", "negative", "no", "normal", "ok"}
 
 
@@ -48,6 +48,12 @@ class Values(Task[list[Array]]):
     def has_score(self) -> bool:
         """Whether an answer comes down to one number, which labels of yes and no can test."""
         return self._autoencoder or sum(prod(spec.shape) for spec in self.outputs) == 1
+
+    def scores(self, names: Sequence[str], classes: Array) -> bool:
+        """Whether samples of these classes are for its one number, and not for a classifier."""
+        if not (self._autoencoder and len(classes)):
+            return self.has_score and bool(len(classes))
+        return any(name.lower() in _NORMAL for name in names) if names else classes.max() <= 1
 
     def class_numbers(self, names: Sequence[str], labels: Labels | None) -> Array:
         """Data sets for anomalies have one normal class, and any number of faults."""
@@ -99,10 +105,24 @@ class Values(Task[list[Array]]):
             raise UsageError(
                 "A score is tested on samples of both kinds, and these are all of one."
             )
-        nothing = Events.joined([([], [])])
-        return Marks(len(scores), [area_under_curve(scores, yes)], nothing, nothing)
+        auc, spread = area_under_curve(scores, yes), np.nan_to_num(scores[~yes]).std() or 1
 
-    def event_names(self, labels: Labels | None) -> Labels:
+        def at(cut: float) -> Marks:
+            right = (scores > cut) == yes
+            margins = signed(
+                (np.nan_to_num(abs(scores - cut)) / spread).clip(0, CERTAIN) * (2 * right - 1),
+                right,
+            )
+            labelled = Events(np.arange(len(yes)), yes.astype(np.int64), margins)
+            wrong = np.flatnonzero(~right)
+            alarms = Events(wrong, (~yes[wrong]).astype(np.int64), -margins[wrong])
+            return Marks(len(scores), [auc], labelled, alarms, cut=cut, at=at)
+
+        return at(_best_cut(np.nan_to_num(scores), yes))
+
+    def event_names(self, labels: Labels | None, labelled: bool) -> Labels:
+        if labelled:
+            return labels or (("normal", "anomaly") if self._autoencoder else ("no", "yes"))
         names = [f'output "{spec.name}"' for spec in self.outputs]
         return (*names, *["the anomaly score"] * self._autoencoder)
 
@@ -114,6 +134,8 @@ class Values(Task[list[Array]]):
         steps = [*(spec.scale or 0.0 for spec in self.outputs), 0.0]
         columns = zip(zip(*old, strict=True), zip(*new, strict=True), steps, strict=False)
         gaps = np.transpose([_gaps(np.array(a), np.array(b), step) for a, b, step in columns])
+        if self._autoencoder:
+            gaps[:, -1] /= 2
         with np.errstate(divide="ignore"):
             kept = signed((CERTAIN * np.log2(1 / gaps)).clip(-CERTAIN, CERTAIN), gaps <= 1)
         events = []
@@ -121,6 +143,14 @@ class Values(Task[list[Array]]):
             weighed = np.flatnonzero(~np.isnan(row))
             events.append((weighed, np.transpose([abs(margins[weighed]), margins[weighed]])))
         return Changes(Events.joined(events, 2))
+
+
+def _best_cut(scores: Array, yes: Array) -> float:
+    """The threshold that an app would choose: it gets the largest share of each kind right."""
+    order = np.argsort(scores)
+    gains = np.cumsum(np.where(yes, -1 / yes.sum(), 1 / (~yes).sum())[order])[:-1]
+    best = int(gains.argmax())
+    return float(scores[order[best : best + 2]].mean())
 
 
 @np.errstate(all="ignore")

@@ -76,7 +76,9 @@ class Soak:
         model = write_numbered(self.fleet.home, number, wrong=bad, bulk=bulk)
         last_good = self.good
         self.allowed = self.allowed if bad else self.allowed | {number}
-        self.fleet.deploy(model, *flags, "--probation", "0.3s", wait=False)
+        self.fleet.deploy(
+            model, *flags, *["--boards-only"] * bad, "--probation", "0.3s", wait=False
+        )
         model.unlink()
         if mishap and not (bad and mishap == self.roll_back):  # that would take the good one away
             time.sleep(self.chance.uniform(0, 2))

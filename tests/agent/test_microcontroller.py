@@ -78,7 +78,7 @@ def test_it_takes_a_rollout_through_noise_and_a_cut_upload(fleet, connect_mcu, g
     # A cable that stays out in mid-gate holds the test up, and does not decide it.
     cable.noise = 0
     cable.once("to_device", b"run " + digest(demo.WORSE).encode(), lambda _: cable.unplug())
-    fleet.deploy(demo.WORSE, "--on", "kind=mcu", wait=False)
+    fleet.deploy(demo.WORSE, "--boards-only", "--on", "kind=mcu", wait=False)
     await_words(fleet, "Plug the device in")
     cable.plug()
     await_words(fleet, "recall of shirt")

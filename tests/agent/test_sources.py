@@ -26,6 +26,8 @@ from edgeq.model.builder import GraphBuilder
 from edgeq.model.spec import TensorSpec
 from edgeq.model.writer import write_model
 from edgeq.ota.link import Link
+from edgeq.tasks.task import Clues
+from edgeq.tasks.usage import recognise
 from tests.support import demo
 from tests.support.broker import eventually
 
@@ -139,7 +141,7 @@ def running(pid):
 )
 def test_each_format_gives_the_same_colour(format, frame):
     spec = TensorSpec("image", (1, 2, 4, 3), np.dtype(np.uint8))
-    pixels = to_sample(bytearray(frame), camera("", format), spec)
+    pixels = to_sample(bytearray(frame), camera("", format), recognise(Clues([spec], [spec])))
     np.testing.assert_allclose(pixels, np.broadcast_to([255, 0, 0], (2, 4, 3)), atol=3)
 
 

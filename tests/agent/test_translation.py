@@ -1,8 +1,8 @@
 import numpy as np
-from edgeq.agent.translation import translated
 from hypothesis import given
 from hypothesis import strategies as st
 
+from edgeq.agent.client import translated
 from edgeq.inputs.encode import encode, quantize
 from edgeq.model.normalisation import Normalisation
 from edgeq.model.spec import dequantize

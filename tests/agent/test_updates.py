@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import time
 from hashlib import sha256
 
@@ -41,7 +42,7 @@ def test_calls_go_on_across_a_switch_a_refusal_and_a_rollback_without_the_files(
         agent.connect()
 
 
-def test_run_keeps_the_scales_that_an_app_read_while_predict_takes_the_new_ones(agent):
+def test_raw_arrays_keep_their_scales_until_a_new_interface_is_announced(agent):
     x = np.array([[10, 50, 20, 30, *[0] * 12]], np.int8)
     with agent.connect() as runner:
         specs = runner.inputs, runner.outputs
@@ -51,6 +52,19 @@ def test_run_keeps_the_scales_that_an_app_read_while_predict_takes_the_new_ones(
         assert (runner.inputs, runner.outputs) == specs
         beyond_the_old_range = runner.predict(4 * x.astype(np.float32))
         assert beyond_the_old_range.outputs[0][0, :4].tolist() == [40, 200, 80, 120]
+    agent.deploy(3, scale=0.5, output_scale=2.0)
+    with agent.connect() as runner, socket.socket(socket.AF_UNIX) as raw:
+        assert (runner.inputs, runner.outputs) == specs
+        assert runner.run(x)[0][0, :4].tolist() == [10, 50, 20, 30]
+        raw.connect(str(agent.socket))
+        raw.sendall(b'{"do": "connect", "model": "fashion", "shared_memory": false}\n')
+        replies = raw.makefile("rb")
+        assert json.loads(replies.readline())["inputs"][0]["scale"] == 1
+        raw.sendall(b"r" + x.tobytes())
+        assert replies.read(7)[:5] == b"k" + bytes([10, 50, 20, 30])
+    with agent.connect(own_scales=True) as runner:
+        assert (runner.inputs[0].scale, runner.outputs[0].scale) == (0.5, 2)
+    agent.deploy(4, "--new-interface", scale=2.0, output_scale=2.0)
     with agent.connect() as runner:
         assert (runner.inputs[0].scale, runner.outputs[0].scale) == (2, 2)
 
@@ -95,25 +109,21 @@ def test_a_board_awaits_its_turn_to_download_and_a_newer_plan_cuts_that_short(fl
 
 
 def test_shadowing_judges_by_live_calls_and_a_newer_plan_cuts_it_short(fleet, agent):
-    unlabelled = fleet.home / "zeros.npz"
-    np.savez(unlabelled, x=np.zeros((50, 16), np.float32))  # on which even a wrong model agrees
     shadow = ["--shadow", "50%", "--shadow-calls", 40]
     agent.deploy(2, *shadow, wait=False)  # no app calls, so it would wait for ten minutes
     agent.until(lambda: "progress" in agent.attempt())
     with agent.called() as numbers:
         agent.deploy(3, *shadow)
-        assert "shadow agreement" in agent.deploy(
-            4, *shadow, "--data", unlabelled, wrong=True, exit_code=1
-        )
+        lenient = ["--max-drop", "100%", "--max-class-drop", "100%", "--max-false-alarms", 1e9]
+        assert "shadow agreement" in agent.deploy(4, *shadow, *lenient, wrong=True, exit_code=1)
     assert numbers in ([1, 3], [1, 2, 3])
 
 
 def test_a_trial_gives_a_verdict_and_installs_nothing(fleet, agent):
-    nothing = dict.fromkeys(["data", "mean", "std", "labels", "keys"])
     for number, outcome in [(2, "passed"), (3, "failed")]:
         model = write_numbered(fleet.home, number, wrong=outcome == "failed")
         options = {"name": "fashion", "selector": "all", "limits": Limits(), "timeout": 120}
-        verdict = run_trial(fleet.folder, model, **options, **nothing)[agent.id]
+        verdict = run_trial(fleet.folder, model, **options)[agent.id]
         assert (verdict.outcome, verdict.accuracy) == (outcome, outcome == "passed")
     assert agent.number() == 1
 
@@ -127,7 +137,7 @@ def test_a_pack_is_verified_and_gated_on_a_board_with_no_network(tmp_path):
 
     def pack(fleet, number, **options):
         model = write_numbered(tmp_path, number, **options)
-        fleet.deploy(model, *gate_flags(tmp_path), wait=False)
+        fleet.deploy(model, *gate_flags(tmp_path), "--boards-only", wait=False)
         fleet.run("pack", "fashion", "-o", tmp_path / f"{number}.edgeq")
         return tmp_path / f"{number}.edgeq"
 

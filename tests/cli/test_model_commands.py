@@ -80,7 +80,7 @@ def test_run_takes_arrays_and_folders_alike(tmp_path):
 def test_run_goes_on_past_a_damaged_file(tmp_path):
     (tmp_path / "broken.jpg").write_text("no")
     text = edgeq("run", demo.V1, "broken.jpg", "first.png", status=2)
-    assert "error: broken.jpg is not a JPEG" in text
+    assert "error: broken.jpg is no image" in text
     assert f"class {demo.CLASSES[0]}" in text
 
 

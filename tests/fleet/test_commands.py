@@ -18,10 +18,10 @@ from hypothesis import strategies as st
 
 from edgeq.cli import main
 from edgeq.demo.story import broken
-from edgeq.fleet.candidate import previous_release
 from edgeq.fleet.catalogue import ROLLBACK_DEPTH
 from edgeq.fleet.devices import Record, save_records
 from edgeq.fleet.ledger import Ledger
+from edgeq.fleet.lineage import lineage_of
 from edgeq.fleet.presence import ServerStatus, sole_server
 from edgeq.fleet.signing import DAY, Signing
 from edgeq.ota.broker import Broker
@@ -100,7 +100,7 @@ def test_lost_files_of_the_last_release_stop_no_deploy_that_can_do_without_them(
     _, samples, _, labels = gate_flags(idle.home)
     idle.deploy(model, "--data", samples, "--labels", labels, "--no-gate", wait=False)
     with idle.open() as fleet:
-        blobs = previous_release(fleet, "fashion").blobs
+        blobs = lineage_of(fleet, "fashion", (), {}).source.release.blobs
         for blob in blobs:
             harm(fleet.files.path(blob.sha256))
     pack = idle.home / "fashion.edgeq"

@@ -47,7 +47,7 @@ def test_a_release_goes_out_in_stages_and_unchanged_files_are_not_sent_again(fle
 
 def test_a_release_that_fails_its_gate_reaches_only_the_first_stage(fleet, swarm, on_v1):
     swarm.judge.verdicts[2] = lambda device: REFUSAL
-    said = fleet.deploy(demo.WORSE, *STAGED, exit_code=1)
+    said = fleet.deploy(demo.WORSE, "--boards-only", *STAGED, exit_code=1)
     (canary,) = swarm.judge.reached(2)
     assert f"{canary}: accuracy fell from 92% to 85%" in said
     assert served(fleet) == {1: 20}
@@ -89,7 +89,7 @@ def test_boards_keep_a_superseded_release_while_the_next_is_tried(fleet, swarm, 
     fleet.deploy(demo.V2, "--stages", "50,100", "--soak", "1h", wait=False)
     eventually(lambda: served(fleet) == {2: 10, 1: 10})
     swarm.judge.verdicts[3] = lambda device: REFUSAL
-    fleet.deploy(demo.WORSE, *STAGED, exit_code=1)
+    fleet.deploy(demo.WORSE, "--boards-only", *STAGED, exit_code=1)
     assert [each["state"] for each in fleet.status()["rollouts"]] == [
         "halted",
         "paused",
@@ -112,7 +112,7 @@ def test_a_pinned_board_sits_out_rollouts_until_it_is_unpinned(fleet, swarm, on_
 
 def test_rollback_passes_over_halted_releases_and_remove_retires_the_model(fleet, swarm, on_v1):
     swarm.judge.verdicts[2] = lambda device: REFUSAL
-    fleet.deploy(demo.WORSE, exit_code=1)
+    fleet.deploy(demo.WORSE, "--boards-only", exit_code=1)
     fleet.deploy(demo.V2)
     fleet.deploy(demo.V1, name="other")
     before = swarm.counts["Want"]

@@ -39,7 +39,7 @@ def site(tmp_path_factory):
         populate(fleet, swarm, PAGE, site="lab")
         fleet.deploy(demo.V1, *demo.GATE_FLAGS)
         swarm.judge.verdicts[2] = lambda device: ("refused", (MARKUP, MARKUP))
-        fleet.deploy(demo.WORSE, "--on", "id=odd", exit_code=1)
+        fleet.deploy(demo.WORSE, "--boards-only", "--on", "id=odd", exit_code=1)
         for board in swarm.boards.values():
             swarm.call(board.report)
         fleet.url = fleet.status()["server"]["dashboard"]

@@ -24,6 +24,12 @@ NAMES = ("cat", "tench, Tinca tinca", "café au lait")
         'Name,Index,note\ncat,0,x\n"tench, Tinca tinca",1.0,x\n\ncafé au lait,2,x\n',
         "0:cat\n1: tench, Tinca tinca\n2 : café au lait\n",
         'My classes;\nindex;name\n0;cat\n;\n1;"tench, Tinca tinca"\n2;café au lait\n',
+        "cat\t0\ncafé au lait 2\ntench, Tinca tinca,1\n",
+        '["cat", "tench, Tinca tinca", "caf\\u00e9 au lait"]',
+        '{"cat": 0, "café au lait": 2, "tench, Tinca tinca": 1}',
+        '{"0": ["n1", "cat"], "1": ["n2", "tench, Tinca tinca"], "2": ["n3", "café au lait"]}',
+        "task: classify\nnames:\n  0: cat\n  1: tench, Tinca tinca\n  2: café au lait\n",
+        "- cat\n- tench, Tinca tinca\n- café au lait\n",
         'index,id,name\n0,/m/1,cat\n1,/m/2,"tench, Tinca tinca"\n2,/m/3,café au lait\n',
         """item {\n name: "/m/1"\n id: 0\n display_name: "cat"\n}\nitem{id:2 name:'café au lait'}
         item { name: 'tench, Tinca tinca', id: 1 }""",
@@ -39,7 +45,9 @@ def test_indices_may_leave_gaps():
     assert parse_labels(b"id,name\n3,c\n2,b\n", "") == ("", "", "b", "c")
 
 
-@pytest.mark.parametrize("names", [("0", "1", "2"), ("30 km/h", "50 km/h", "stop")])
+@pytest.mark.parametrize(
+    "names", [("0", "1", "2"), ("30 km/h", "50 km/h", "stop"), ("zone 1", "zone 2")]
+)
 def test_names_that_start_with_numbers_are_not_indices(names):
     assert parse_labels("\n".join(names).encode(), "") == names
 
@@ -67,6 +75,13 @@ def test_the_background_class_is_added_or_dropped():
     assert align_labels(("__background__", *thousand), 1000) == thousand
     assert align_labels(parse_labels(b"1 a\n2 b", ""), 2) == ("a", "b")
     assert without_background(("???", "person")) == without_background(("person",)) == ("person",)
+
+
+def test_unused_indices_are_passed_over():
+    assert align_labels(("a", "n/a", "b", "???", "c"), 3) == ("a", "b", "c")
+    assert align_labels(parse_labels(b"0 a\n1 b\n2 spare", ""), 2) == ("a", "b")
+    with pytest.raises(UsageError):
+        align_labels(parse_labels("".join(f"{n} x{n}\n" for n in range(90)).encode(), ""), 80)
 
 
 @pytest.mark.parametrize("count", [9, 11])

@@ -65,7 +65,7 @@ def test_deep_nesting_is_malformed():
 
 def test_a_release_from_a_later_version_says_so():
     with pytest.raises(TooNew, match=r"format 2.*Upgrade"):
-        read_release(b'{"format": 2, "variants": "anything"}')
+        read_release(b'{"format": 3, "variants": "anything"}')
 
 
 def test_neither_a_board_nor_the_server_imports_numpy():

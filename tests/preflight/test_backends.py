@@ -51,7 +51,7 @@ def test_what_the_vendor_gets_wrong_goes_to_the_own_kernels(feature):
 
 def test_what_no_backend_gets_right_is_refused_with_the_vendors_reason_first():
     found = codes(known_answer_model("hybrid-per-channel-dense"), "pi4")
-    assert found == ["hybrid-per-channel-dense", "unsupported-type"]
+    assert found == ["hybrid-per-channel-dense", "unsupported-type", "weights-only"]
 
 
 def test_traps_that_cannot_spring_are_let_through():

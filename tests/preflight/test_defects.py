@@ -168,7 +168,8 @@ def test_scores_that_share_a_scale_with_boxes_are_a_warning():
         (0, 255, 0, 255, "error"),  # calibrated on raw pixels
         (0, 1, 0, 1, "error"),
         (0, 1, 127.5, 127.5, "error"),
-        (-2.12, 2.64, 127.5, 127.5, "error"),
+        (-2.12, 2.64, 0, 255, "warning"),  # as Ultralytics once calibrated its exports
+        (-9, 9, 0, 255, "error"),  # pixels have under four bits left
         (0, 0.25, 0, 255, "warning"),  # calibrated on dim images
         (-2.12, 2.64, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225], "warning"),
     ],

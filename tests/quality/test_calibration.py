@@ -11,9 +11,10 @@ from edgeq.quality.calibration import calibrate, merge_files
 from edgeq.quality.ranges import METHODS, choose_range
 from edgeq.quality.statistics import Observer, read_statistics, save_statistics
 from edgeq.samples.samples import Samples
+from edgeq.tasks.usage import Given
 from tests.support import demo
 
-PIXELS = Normalisation.of(0, 255)
+PIXELS = Given(Normalisation.of(0, 255))
 tensors = st.lists(
     arrays(np.float32, 6, elements=st.floats(width=32, allow_nan=False, allow_infinity=False)),
     min_size=1,

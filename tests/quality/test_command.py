@@ -1,6 +1,7 @@
 """`edgeq test` on this machine."""
 
 import json
+import shutil
 from xml.etree import ElementTree
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from edgeq.cli import main
-from tests.support import demo
+from tests.support import demo, scenes
 
 
 def run(model, *words):
@@ -30,7 +31,7 @@ def test_a_pass_shows_both_models_class_by_class():
 def test_a_regression_is_exit_1_in_json_and_junit(tmp_path):
     done = run(demo.WORSE, "--baseline", demo.V2, "--json", "--junit", tmp_path / "r.xml")
     report, suite = json.loads(done.stdout), ElementTree.parse(tmp_path / "r.xml").find("testsuite")
-    assert (done.exit_code, report["outcome"], suite.get("failures")) == (1, "failed", "2")
+    assert (done.exit_code, report["outcome"], suite.get("failures")) == (1, "failed", "3")
     assert [failure.get("message") for failure in suite.iter("failure")] == report["reasons"]
     assert "recall of shirt fell" in report["reasons"][1]
 
@@ -77,3 +78,23 @@ def test_the_baseline_can_have_its_own_normalisation():
     done = run(demo.FLOAT, "--baseline", demo.FLOAT, "--baseline-std", 2550, "--json")
     accuracy = next(m for m in json.loads(done.stdout)["measures"] if m["name"] == "accuracy")
     assert accuracy["baseline"] < 0.8 < accuracy["value"]
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_page_draws_the_samples_that_changed_most_and_keeps_names_as_text(tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    names = "tomato", "<img src=x>lime", "plum"
+    for name, bias in ("old", 0), ("new", [0, -9, 0]):
+        (tmp_path / f"{name}.tflite").write_bytes(scenes.toy_yolo(bias=bias, names=names))
+    scenes.write_images(tmp_path / "set", 60)
+    words = ["test", tmp_path / "new.tflite", "--baseline", tmp_path / "old.tflite"]
+    words += ["--data", tmp_path / "set", "--backend", "numpy", "--html", tmp_path / "page.html"]
+    assert CliRunner().invoke(main, list(map(str, words))).exit_code == 3
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto((tmp_path / "page.html").as_uri())
+        assert "answers of <img src=x>lime" in page.locator("table").first.inner_text()
+        widths = page.locator("img").evaluate_all("all => all.map(image => image.naturalWidth)")
+        assert len(widths) == 24 and min(widths) > 100
+        old, new = page.locator(".pair").first.locator("pre").all_inner_texts()
+        assert "lime" in old and "lime" not in new

@@ -1,14 +1,18 @@
 import json
+import re
 
 import msgspec
 import numpy as np
 import pytest
 
+import edgeq
 from edgeq.quality.drift import Monitor
 from edgeq.quality.reference import reference
 from edgeq.quality.verdict import Drift
 from edgeq.samples.samples import Samples
-from tests.support import demo
+from edgeq.tasks.spec import TaskSpec
+from edgeq.tasks.usage import bind
+from tests.support import demo, scenes
 from tests.support.gate import Scripted, fashion
 
 KNOWN, LIVE = demo.IMAGES[:500], demo.IMAGES[500:]
@@ -84,4 +88,33 @@ def test_a_detector_is_watched_by_its_scores():
         boxes, classes, score, count = detector.run(number)
         monitor.observe([number], [boxes, classes, score / 2, count])
     (reason,) = monitor.reading()["reasons"]
-    assert reason.startswith("outputs have a mean of 0.3")
+    assert reason.startswith("the top score averages 0.4")
+
+
+def test_a_yolo_that_sees_nothing_any_more_has_drifted():
+    runner = edgeq.load(scenes.toy_yolo(), "numpy")
+    pictures = [scenes.scene(seed)[0] for seed in range(300)]
+    monitor = Monitor(json.loads(json.dumps(reference(runner, Samples((pictures,))))))
+    inputs = [runner.task.encode([picture], None)[0] for picture in pictures]
+    assert not drift_after(monitor, [(x, runner.run(*x)) for x in inputs]).alarm
+    blind = edgeq.load(scenes.toy_yolo(bias=-9), "numpy")
+    assert "top score" in "".join(
+        drift_after(monitor, [(x, blind.run(*x)) for x in inputs * 2]).reasons
+    )
+
+
+@pytest.mark.parametrize("layout", ["scores", "scores-first", "probability"])
+def test_a_segmenter_is_watched_by_how_much_it_marks(layout):
+    def segmenter(share):
+        masks = (np.random.default_rng(0).random((400, 40, 40)) < share) * 1
+        scores = np.eye(2)[masks]
+        runner = Scripted(
+            {"scores": scores, "probability": masks}.get(layout, np.moveaxis(scores, 3, 1))
+        )
+        runner.task = bind(TaskSpec("mask", layout, 2), runner.inputs, runner.outputs)
+        return runner
+
+    numbers, fewer = np.arange(400, dtype=np.float32), segmenter(0.1)
+    monitor = Monitor(reference(segmenter(0.5), Samples((numbers,))))
+    (reason,) = drift_after(monitor, [([n], fewer.run(n)) for n in numbers]).reasons
+    assert re.match(r"(9|10)\.\d% of pixels are marked, against (49|50)\.", reason)

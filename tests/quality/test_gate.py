@@ -50,7 +50,12 @@ def test_a_refusal_lists_every_failure_with_both_values():
     limits = Limits(max_slowdown=1e9, max_latency_ms=1e-9)
     verdict = gate(fashion(demo.WORSE), LABELLED, limits, baseline=fashion(demo.V2))
     failed = [m for m in verdict.measures if m.outcome == "failed"]
-    assert [m.name for m in failed] == ["accuracy", "recall of shirt", "latency"]
+    assert [m.name for m in failed] == [
+        "accuracy",
+        "recall of shirt",
+        "false alarms of t-shirt",
+        "latency",
+    ]
     for m in failed[:2]:
         assert f"{m.name} fell from {m.baseline:.1%} to {m.value:.1%}" in m.text
 
@@ -94,7 +99,7 @@ def test_a_baseline_that_cannot_take_the_samples_is_not_silently_skipped():
         (replace(LABELLED, names=("hat", *demo.NAMES[1:])), "'hat'"),
         (Samples((np.zeros((3, 5), np.float32),)), "does not fit input"),
         (Samples((demo.IMAGES, demo.IMAGES)), "takes 1 input"),
-        (Samples((demo.IMAGES,), objects=np.zeros((1, 6))), "no detector"),
+        (Samples((demo.IMAGES,), objects=np.zeros((1, 6))), "have boxes"),
         (Samples((demo.IMAGES,), expected=(np.zeros((1000, 3)),)), "does not fit output"),
         (Samples((demo.IMAGES,), expected=(np.full((1000, 10), 5, np.int8),)), "real values"),
     ],
@@ -134,11 +139,13 @@ def test_own_kernels_must_repeat_a_recording_exactly_and_others_closely():
     assert outcome(wrapped, "tflite") == "failed"
 
 
-def test_without_labels_a_model_must_mostly_agree_with_the_old_one():
+def test_without_labels_a_model_must_behave_as_the_old_one():
     broken = changed(demo.V2, "dense/weights", lambda t: replace(t, data=-t.data))
     old = fashion(demo.V2)
     assert gate(fashion(demo.FLOAT), UNLABELLED, ANNOUNCED, baseline=old).outcome == "passed"
-    assert measure(gate(fashion(broken), UNLABELLED, baseline=old), "agreement").outcome == "failed"
+    for least, outcome in (None, "inconclusive"), (0.9, "failed"):
+        verdict = gate(fashion(broken), UNLABELLED, Limits(min_agreement=least), baseline=old)
+        assert measure(verdict, "agreement").outcome == outcome
 
 
 def test_a_limit_that_cannot_be_applied_does_not_pass():
@@ -171,7 +178,7 @@ def shadowed(candidate, calls=200):
     shadow = Shadow(candidate, live, Limits(shadow_share=1))
     for x in demo.INPUTS[:calls]:
         shadow.compare([x], live.run(x))
-    return shadow.measure()
+    return shadow.measures()[0]
 
 
 def test_a_shadow_gets_live_inputs_in_its_own_terms():

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 import edgeq
 from edgeq.cli import main
 from edgeq.model.builder import GraphBuilder
+from edgeq.model.graph import Quantization
 from edgeq.model.reader import read_model
 from edgeq.model.writer import write_model
 from edgeq.quality.ranges import METHODS
@@ -106,3 +107,27 @@ def test_an_operator_that_stays_in_float_is_named(tmp_path):
     np.save("x.npy", np.tile(np.float32([0.3, 10.3, 20.3, 30.3]), (5, 1)))
     (finding,) = summary("m", "--data", "x.npy", "-o", "q")["findings"]
     assert (finding["code"], finding["place"][:5]) == ("left-in-float", "FLOOR")
+
+
+def test_a_hybrid_model_becomes_a_full_integer_one(tmp_path):
+    def in_bytes(tensor):
+        if not tensor.name.endswith("weights"):
+            return tensor
+        scale = np.float32([abs(tensor.data).max() / 127])
+        data, q = (
+            np.rint(tensor.data / scale).astype(np.int8),
+            Quantization(scale, np.zeros(1, int)),
+        )
+        return replace(tensor, type="int8", data=data, quantization=q)
+
+    graph = read_model(demo.FLOAT.read_bytes())
+    dense = {
+        op.inputs[1] for op in graph.operators if op.code != "DEPTHWISE_CONV_2D" and op.inputs[1:]
+    }
+    tensors = tuple(in_bytes(t) if t in dense else t for t in graph.main.tensors)
+    hybrid = write_model(replace(graph, subgraphs=(replace(graph.main, tensors=tensors),)))
+    (tmp_path / "m_int8.tflite").write_bytes(hybrid)
+    assert "weights-only" in [finding.code for finding in edgeq.check(hybrid).findings]
+    accuracy = measured(summary("m_int8.tflite", *DATA, "-o", "out.tflite"), "accuracy")
+    assert accuracy["value"] > accuracy["baseline"] - 0.01 > 0.9
+    assert edgeq.check("out.tflite").backend == "native"

@@ -7,10 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from edgeq.model.ending import Ending
 from edgeq.quality.gate import gate
 from edgeq.quality.paired import sign_test
 from edgeq.quality.recording import record
 from edgeq.quality.verdict import Limits
+from edgeq.samples.samples import Samples
+from edgeq.tasks.spec import TaskSpec
+from edgeq.tasks.task import Clues
+from edgeq.tasks.usage import bind, recognise
 from tests.support.gate import Scripted, measure, numbered
 
 
@@ -26,7 +31,7 @@ def classifiers(count, lost, won, kinds=10, **limits):
     new, old = classes.copy(), classes.copy()
     new[list(lost)] += 1
     old[list(won)] += 1
-    new, old = (Scripted(np.eye(kinds)[answers % kinds]) for answers in (new, old))
+    new, old = (Scripted(9 * np.eye(kinds)[answers % kinds]) for answers in (new, old))
     return gate(new, numbered(count, classes=classes), Limits(**limits), baseline=old)
 
 
@@ -54,9 +59,9 @@ def test_overall_accuracy(count, lost, won, limits, outcome):
 
 def test_a_class_can_fail_while_accuracy_rises():
     lost, won = range(3, 203, 10), [n for n in range(500, 560) if n % 10 != 3]
-    (reason,) = classifiers(1000, lost, won).reasons
+    reason, _ = classifiers(1000, lost, won).reasons
     assert reason.startswith("recall of class 3 fell from 100.0% to 80.0%")
-    assert classifiers(1000, lost, won, max_class_drop=0.2).outcome == "passed"
+    assert classifiers(1000, lost, won, max_class_drop=0.2, max_false_alarms=99).outcome == "passed"
 
 
 def test_more_classes_ask_for_more_evidence():
@@ -88,10 +93,16 @@ def test_top_k_and_ties_follow_argmax():
     assert (verdict.accuracy, measure(verdict, "top-2 accuracy").value) == (0.25, 0.5)
 
 
-@pytest.mark.parametrize("scores", [[0.1, 0.4, 0.9, 0.3], [-3, -0.2, 0.2, -1]])
-def test_one_score_is_a_yes_or_no(scores):
+@pytest.mark.parametrize(
+    ("last", "scores"),
+    [("LOGISTIC", [0.1, 0.4, 0.9, 0.3]), ("FULLY_CONNECTED", [-3, -0.2, 0.2, -1])],
+)
+def test_one_score_is_a_yes_or_no(last, scores):
     samples = numbered(4, classes=np.array([0, 0, 1, 1]))
-    assert gate(Scripted(np.array(scores)[:, None]), samples).accuracy == 0.75
+    runner = Scripted(np.array(scores)[:, None])
+    runner.task = recognise(Clues(runner.inputs, runner.outputs, Ending(last)), "classes")
+    verdict = gate(runner, samples)
+    assert (verdict.accuracy, measure(verdict, "AUC").value) == (0.75, 0.75)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +118,7 @@ def test_one_score_is_a_yes_or_no(scores):
 )
 def test_latency(new_ms, old_ms, limits, outcome):
     new, old = (Scripted([[0, 1]], seconds=ms / 1e3) for ms in (new_ms, old_ms))
-    assert gate(new, None, Limits(**limits), baseline=old).outcome == outcome
+    assert measure(gate(new, None, Limits(**limits), baseline=old), "latency").outcome == outcome
 
 
 def test_a_throttled_board_retries_only_if_time_is_the_only_doubt():
@@ -179,7 +190,7 @@ def test_mean_average_precision_on_a_worked_example():
     second = [(NOWHERE, 0, 0.7), (LEFT, 0, 0.6), (LEFT, 1, 0.2)]
     verdict = gate(detector([first, second]), numbered(2, objects=objects))
     # The cats are found first and fourth; the dog never is.
-    assert verdict.accuracy == pytest.approx(((1 + 2 / 4) / 2 + 0) / 2)
+    assert verdict.accuracy == pytest.approx(((51 * 1 + 50 * 2 / 4) / 101 + 0) / 2)
     assert [measure(verdict, f"recall of {name}").value for name in ("cat", "dog")] == [1, 0]
 
 
@@ -189,20 +200,151 @@ def test_a_detector_that_loses_a_class_or_its_confidence_is_refused():
 
     def failures(image):
         verdict = gate(detector([image] * 60), samples, baseline=detector([good] * 60))
-        return [m.name for m in verdict.measures if m.outcome != "passed"]
+        return [m.name for m in verdict.measures if m.outcome != "passed" and m.kind != "interface"]
 
     assert failures(good) == []
-    assert failures([(LEFT, 0, 0.9), (NOWHERE, 1, 0.8)]) == ["mAP", "recall of dog"]
-    assert failures([(LEFT, 0, 0.2), (RIGHT, 1, 0.8)]) == ["recall of cat"]
+    assert failures([(LEFT, 0, 0.9), (NOWHERE, 1, 0.8)]) == [
+        "mAP",
+        "recall",
+        "false alarms",
+        "recall of dog",
+        "false alarms of dog",
+    ]
+    assert failures([(LEFT, 0, 0.2), (RIGHT, 1, 0.8)]) == ["recall", "recall of cat"]
+    extra = [*good, (NOWHERE, 1, 0.5)]  # it costs no mAP, since it comes after all that are right
+    assert failures(extra) == ["false alarms", "false alarms of dog"]
 
 
-def test_detectors_agree_when_they_are_sure_of_the_same_objects():
-    old = detector([[(LEFT, 0, 0.9), (RIGHT, 1, 0.52)]] * 3)
-    new = detector(
-        [
-            [([0, 0, 0.9, 0.4], 0, 0.7), (RIGHT, 1, 0.3)],
-            [(LEFT, 1, 0.9), (RIGHT, 1, 0.52)],
-            [(LEFT, 0, 0.9), (NOWHERE, 1, 0.8)],
-        ]
+def unlabelled(new, old, count, **limits):
+    return gate(new, numbered(count), Limits(**limits), baseline=old)
+
+
+@pytest.mark.parametrize(
+    ("image", "outcome"),
+    [
+        ([([0, 0, 0.95, 0.4], 0, 0.7), (RIGHT, 1, 0.8)], "passed"),
+        ([([0, 0, 0.6, 0.4], 0, 0.9), (RIGHT, 1, 0.8)], "inconclusive"),  # the same object, barely
+        ([(LEFT, 1, 0.9), (RIGHT, 0, 0.8)], "inconclusive"),
+        ([(LEFT, 0, 0.9), (RIGHT, 1, 0.39)], "inconclusive"),
+        ([(LEFT, 0, 0.1), (RIGHT, 1, 0.1)], "inconclusive"),
+    ],
+)
+def test_without_labels_detectors_must_find_the_same_objects(image, outcome):
+    old = detector([[(LEFT, 0, 0.9), (RIGHT, 1, 0.8)]] * 50)
+    assert unlabelled(detector([image] * 50), old, 50).outcome == outcome
+
+
+def test_scores_that_hover_at_the_threshold_are_no_difference():
+    old, new = (
+        detector([[(LEFT, 0, 0.9), (RIGHT, 1, score)] for score in scores])
+        for scores in np.random.default_rng(0).uniform(0.35, 0.45, (2, 200))
     )
-    assert measure(gate(new, numbered(3), baseline=old), "agreement").value == 1 / 3
+    assert unlabelled(new, old, 200).outcome == "passed"
+
+
+def test_samples_on_which_the_baseline_finds_nothing_pass_nothing():
+    blind = detector([[(LEFT, 0, 0.1)]] * 200)
+    objects = np.array([[*LEFT, 0, n] for n in range(200)])
+    for verdict in (
+        unlabelled(blind, blind, 200),
+        gate(blind, numbered(200, objects=objects), baseline=blind),
+    ):
+        assert verdict.outcome == "inconclusive" and "finds nothing" in verdict.reasons[0]
+
+
+def listener(fires, count=5000):
+    return Scripted(np.isin(np.arange(count), fires)[:, None] * 0.98 + 0.01, labels=("no", "yes"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "outcome"),
+    [
+        ([7, 900], [7, 900], "passed"),
+        ([7, 900], [], "inconclusive"),
+        ([7, 900], [8, 901], "inconclusive"),
+        ([7, 900], [7, 900, *range(20, 30)], "inconclusive"),
+        ([], [], "inconclusive"),
+    ],
+)
+def test_a_rare_event_counts_as_much_as_a_common_one(old, new, outcome):
+    assert unlabelled(listener(new), listener(old), 5000).outcome == outcome
+
+
+def test_the_operator_can_accept_a_difference_but_not_by_accident_a_lost_class():
+    classes = np.arange(1000) % 50
+    old, tuned, lost = classes.copy(), classes.copy(), np.where(classes == 7, 8, classes)
+    tuned[:80] += 1
+    old, tuned, lost = (
+        Scripted(np.eye(50)[k % 50], labels=tuple(map(str, range(50)))) for k in (old, tuned, lost)
+    )
+    outcomes = [unlabelled(tuned, old, 1000, min_agreement=x).outcome for x in (None, 0.9, 0.95)]
+    assert outcomes == ["inconclusive", "passed", "failed"]
+    assert unlabelled(lost, old, 1000, min_agreement=0.9).outcome == "failed"
+
+
+@pytest.mark.parametrize(("size", "outcome"), [(1, "inconclusive"), (3, "failed"), (10, "failed")])
+def test_a_class_that_is_never_found_again_is_not_passed_for_being_small(size, outcome):
+    verdict = classifiers(500 * size, range(7, 500 * size, 500), [], kinds=500)
+    assert measure(verdict, "recall of class 7").outcome == outcome
+
+
+def test_a_lone_sample_may_be_lost_where_the_models_often_differ_both_ways():
+    assert classifiers(1000, range(100), range(100, 200), kinds=1000).outcome == "passed"
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome"),
+    [
+        (lambda y, noise: y + noise * (1, 1e-3) / 30, "passed"),
+        (lambda y, noise: y * 0 + y.mean(axis=0), "inconclusive"),
+        (lambda y, noise: y + np.array([0, 0.002]), "inconclusive"),  # little, but not for that one
+    ],
+)
+def test_values_may_differ_by_little_of_how_much_they_vary(change, outcome):
+    values, noise = np.random.default_rng(0).normal(size=(2, 100, 2))
+    values = values * (1, 1e-3) + 100
+    assert unlabelled(Scripted(change(values, noise)), Scripted(values), 100).outcome == outcome
+
+
+def test_a_small_region_of_a_mask_cannot_go_unnoticed():
+    masks = np.zeros((60, 32, 32), int)
+    masks[:, :16], masks[:3, 20:28, :8] = 1, 2
+
+    def segmenter(found):
+        runner = Scripted(np.eye(3)[found])
+        runner.task = bind(TaskSpec("mask", "scores", 3), runner.inputs, runner.outputs)
+        return runner
+
+    old, frayed, lost = map(segmenter, (masks, np.roll(masks, 1, axis=2), masks % 2))
+    for samples in numbered(60), numbered(60, masks=masks, mask_classes=np.arange(3)):
+        assert gate(lost, samples, baseline=old).outcome != "passed"
+        assert gate(old, samples, baseline=old).outcome == "passed"
+    assert unlabelled(frayed, old, 60).outcome == "passed"
+
+
+class Smoother(Scripted):
+    """An autoencoder that has learnt only that values are near one level."""
+
+    def __init__(self, level):
+        super().__init__(np.zeros((1, 4)))
+        self.inputs, self._level = self.outputs, level
+
+    def run(self, x):
+        return [x * 0 + self._level]
+
+
+def test_an_autoencoder_is_scored_by_how_well_its_error_tells_faults():
+    rows = np.float32([[0.1] * 4, [0.2] * 4, [0.9] * 4, [0.15] * 4])
+    verdict = gate(
+        Smoother(0), Samples((rows,), np.array([1, 1, 0, 2]), names=("cracked", "good", "bent"))
+    )
+    assert (verdict.of_kind("score").name, verdict.accuracy) == ("AUC", 0.75)
+
+
+def test_a_score_that_moves_past_the_old_threshold_fails_though_its_auc_holds():
+    faulty = np.arange(200) % 2
+    samples = Samples(
+        (np.random.default_rng(0).normal(faulty[:, None] * 3 + 1, 0.2, (200, 4)),), faulty
+    )
+    verdict = gate(Smoother(-3), samples, baseline=Smoother(0))
+    assert verdict.accuracy == 1 and measure(verdict, "recall of normal").outcome == "failed"

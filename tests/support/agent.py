@@ -47,7 +47,8 @@ class LocalAgent:
         return (self.fleet.home / f"{self.id}.log").read_text()
 
     def deploy(self, number, *flags, wait=True, exit_code=0, **model):
-        """Roll out a numbered model."""
+        """Roll out a numbered model. It is the board that must stop a wrong one."""
+        flags += ("--boards-only",) * model.get("wrong", False)
         path = write_numbered(self.fleet.home, number, **model)
         return self.fleet.deploy(path, *flags, wait=wait, exit_code=exit_code)
 
