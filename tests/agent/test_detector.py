@@ -85,20 +85,9 @@ def test_a_release_of_format_1_states_no_task_and_still_gives_classes(fleet, lab
         release = replace(
             lineage_of(opened, "fashion", (), {}).source.release, task=None, score=None
         )
-        first_fields = {
-            "format",
-            "fleet",
-            "name",
-            "number",
-            "variants",
-            "samples",
-            "labels",
-            "probation",
-        }
-        assert (
-            msgspec.json.decode(write_release(release)).keys() <= first_fields
-            and release.format == 1
-        )
+        first_fields = "format fleet name number variants samples labels limits probation"
+        assert msgspec.json.decode(write_release(release)).keys() <= set(first_fields.split())
+        assert release.format == 1
         start_rollout(opened, Signing(opened, KeyRing.of_operator(opened.id, None)), release)
     agent.start().until(agent.number)
     with agent.connect() as runner:

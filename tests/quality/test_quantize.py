@@ -104,7 +104,7 @@ def test_an_operator_that_stays_in_float_is_named(tmp_path):
     b = GraphBuilder()
     x = b.input((1, 4), "float32")
     (tmp_path / "m").write_bytes(write_model(b.graph(b.op("FLOOR", [b.op("ADD", [x, x])]))))
-    np.save("x.npy", np.tile(np.float32([0.3, 10.3, 20.3, 30.3]), (5, 1)))
+    np.save("x.npy", np.random.default_rng(1).uniform(0, 30, (200, 4)).astype(np.float32))
     (finding,) = summary("m", "--data", "x.npy", "-o", "q")["findings"]
     assert (finding["code"], finding["place"][:5]) == ("left-in-float", "FLOOR")
 

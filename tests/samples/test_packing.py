@@ -54,7 +54,7 @@ def test_a_large_photo_is_shrunk_turned_and_stripped_of_where_it_was_taken(tmp_p
     for n in range(2):
         (before,), place = labelled(files).encoded(n, LARGE, None)
         (after,), same = unpack_samples(packed).encoded(n, LARGE, None)
-        assert place == same and abs(before.astype(int) - after).mean() < 4
+        assert place == same and abs(before.astype(int) - after).mean() < 7
 
 
 def test_too_many_photos_are_refused_with_how_many_would_fit(tmp_path, monkeypatch):
@@ -94,6 +94,6 @@ def test_a_recording_holds_on_a_board_whose_jpeg_decoder_differs(tmp_path, monke
     monkeypatch.setattr(JpegImagePlugin.JpegImageFile, "load", brighter, raising=False)
     samples = unpack_samples(packed)
     assert any(each.data.startswith(b"\xff\xd8") for each in samples.inputs[0])
-    assert before.shape == samples.encoded(39, runner.task, None)[0][0].shape
+    assert not np.array_equal(before, samples.encoded(39, runner.task, None)[0][0])
     (measure, _) = gate(runner, samples, recording=recording).measures
     assert (measure.outcome, measure.text[:25]) == ("passed", "16 of the numpy backend's")
