@@ -121,13 +121,7 @@ def gather(
     stated = Given(given.normalisation, usage.labels, usage.task.spec)
     runner = runner_for(models[-1].data, stated, len(samples or ()))
     recording = record(runner, fitted) if runner and fitted and not fitted.labelled else None
-    old = _described(fleet, previous) if previous and lineage.served else None
-    announced = scales = None
-    if previous and old:
-        # A board that was away for the release that changed the interface must take this one too.
-        brought_in = previous.limits.new_interface or not previous.gate
-        announced = brought_in and not interface_changes(model, old)
-        scales = _lasting_scales(previous.scales or scales_of(old), scales_of(model))
+    announced, scales = _kept_interface(fleet, model, previous if lineage.served else None)
     return Candidate(
         name,
         models,
@@ -136,7 +130,7 @@ def gather(
         samples,
         recording,
         runner,
-        bool(announced),
+        announced,
         scales,
         inherited,
         notes,
@@ -161,8 +155,9 @@ def _completed(
         if not (normalisation := Normalisation.of(previous.mean, previous.std)):
             old = fleet.files.read(previous.variants[0].model.sha256, ", or give --mean and --std")
             normalisation = Described(old, Given()).normalisation
-        given = replace(given, normalisation=normalisation)
-        inherited += [f"normalisation ({normalisation})"] * bool(normalisation)
+        if normalisation:
+            given = replace(given, normalisation=normalisation)
+            inherited.append(f"normalisation ({normalisation})")
     if not (given.labels or any(each.labels for each in own)) and previous.labels:
         given = replace(given, labels=stored_labels(fleet, previous.labels))
         inherited.append("labels")
@@ -176,6 +171,18 @@ def _completed(
             given = replace(given, sample_rate=task.sample_rate)
             inherited.append("sample rate")
     return given
+
+
+def _kept_interface(
+    fleet: Fleet, model: Runner, served: Release | None
+) -> tuple[bool, dict[str, Any] | None]:
+    """A candidate's `announced` and `scales`."""
+    if not served or not (old := _described(fleet, served)):
+        return False, None
+    # A board that was away for the release that changed the interface must take this one too.
+    brought_in = served.limits.new_interface or not served.gate
+    scales = _lasting_scales(served.scales or scales_of(old), scales_of(model))
+    return brought_in and not interface_changes(model, old), scales
 
 
 def _plain_labels(model: Runner) -> Labels | None:

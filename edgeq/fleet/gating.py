@@ -49,8 +49,9 @@ class Judgement:
         outcomes = {verdict.outcome for verdict in self.verdicts.values()}
         if outcomes - {"passed"}:
             error = EdgeqError if "failed" in outcomes else Inconclusive
-            more = f" (and {len(self.reasons) - 1} more, above)" * (len(self.reasons) > 1)
-            raise error(f"nothing was signed, since {self.reasons[0]}{more}")
+            first, *others = self.reasons
+            more = f" (and {len(others)} more, above)" if others else ""
+            raise error(f"nothing was signed, since {first}{more}")
 
 
 def earlier_sets(

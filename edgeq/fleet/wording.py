@@ -11,7 +11,7 @@ OUTCOMES = ("serving", "failed", "pending", "offline")
 
 
 def score(value: float | None, metric: str) -> str:
-    return share(value) + f" {metric}" * (value is not None and metric != "accuracy")
+    return share(value) + (f" {metric}" if value is not None and metric != "accuracy" else "")
 
 
 def share(value: float | None) -> str:

@@ -83,7 +83,8 @@ def _judge_classes(events: Events, name_of: NameOf, limits: Limits, allowed: boo
 
 def _class_measure(name: str, before: int, now: int, failed: bool) -> Measure:
     text = f"the old model gives {name} {before:,} time(s), and the new one {now:,}"
-    text += ", on other samples" * (abs(now - before) < before / 4)
+    if abs(now - before) < before / 4:
+        text += ", on other samples"
     text += ". Give labelled samples, or accept that with --max-class-drop and --min-agreement"
     outcome: Outcome = "failed" if failed else "inconclusive"
     return Measure(f"answers of {name}", outcome, text, now, before, "", "class")

@@ -8,7 +8,7 @@ from edgeq.model.graph import Array
 from edgeq.quality.by_class import Classes
 from edgeq.quality.paired import fall_of, sign_test
 from edgeq.quality.rules import CLASS_DROP, SIGNIFICANCE, fall, measured, points, significant
-from edgeq.quality.verdict import Limits, Measure
+from edgeq.quality.verdict import Limits, Measure, Outcome
 from edgeq.tasks.marks import Events, Marks
 
 DROP = 0.01  # a smaller fall in a score passes, however certain
@@ -16,6 +16,7 @@ UNSEEN_DROP = 0.05  # the samples must be enough to rule out a fall of this much
 RECALL_DROP = 0.1  # as a share of what was found
 MORE_ALARMS, MANY_MORE_ALARMS = 1.25, 1.75
 _UNSEEN_ALARMS = 0.1  # the chance from which many more false alarms are taken for chance
+_MOST_NAMED = 20
 
 NameOf = Callable[[int], str]
 
@@ -41,9 +42,10 @@ def _judge_score(position: int, new: Marks, old: Marks | None, limits: Limits) -
             if fall(before, value) > limits.max_drop:
                 faults.append(f"more than the {points(limits.max_drop)} allowed")
         elif fall(before, value) > DROP and chance <= SIGNIFICANCE:
-            faults = [f"more than chance explains (p = {chance:.1g})", *faults]
+            evidence = [f"more than chance explains (p = {chance:.1g})"]
             if theirs.by_sample is not None and score.by_sample is not None:
-                faults[:1] = significant(theirs.by_sample - score.by_sample)
+                evidence = significant(theirs.by_sample - score.by_sample)
+            faults = evidence + faults
         if main and bound > UNSEEN_DROP + (limits.max_drop or 0):
             doubt = f"{new.count} samples are too few to rule out a fall of {points(bound)}"
     return measured(score.name, "score" if main else "figure", value, before, faults, doubt)
@@ -75,9 +77,8 @@ def _judge_alarms(new: Marks, old: Marks | None, limits: Limits) -> Measure:
     found, had = (np.count_nonzero(marks.labelled.margins > 0) for marks in (new, old))
     gain = max(found / max(had, 1), 1)
     if limits.max_false_alarms is not None:
-        faults = [f"over the {limits.max_false_alarms:g} times allowed"] * (
-            rise > limits.max_false_alarms
-        )
+        if rise > limits.max_false_alarms:
+            faults = [f"over the {limits.max_false_alarms:g} times allowed"]
     elif rise > min(MORE_ALARMS * gain, MANY_MORE_ALARMS):
         faults = significant(ours - theirs)
         if rise > MANY_MORE_ALARMS and sign_test(ours - theirs) <= _UNSEEN_ALARMS:
@@ -94,7 +95,7 @@ def _judge_classes(new: Marks, old: Marks | None, name_of: NameOf, limits: Limit
         before, recall, faults, doubt = np.mean(own.old > 0), np.mean(own.new > 0), [], ""
         too_far = fall(before, recall) > allowed or (before > 0 == recall and allowed < 1)
         if too_far and (loss := classes.loss(own)):
-            faults, doubt = [loss.evidence] * loss.certain, loss.evidence
+            faults, doubt = [loss.evidence] if loss.certain else [], loss.evidence
         name = f"recall of {name_of(own.number)}"
         measures.append(measured(name, "class", recall, before if old else None, faults, doubt))
     return measures + (list(_class_alarms(new, old, name_of, limits)) if old else [])
@@ -107,9 +108,8 @@ def _class_alarms(new: Marks, old: Marks, name_of: NameOf, limits: Limits) -> It
     level = SIGNIFICANCE / max(len(np.union1d(indices, new.labelled.classes)), 1)
     for index in indices[counts >= -np.log2(level)].tolist():
         now, before = (_per_sample(x, new.count, x.classes == index) for x in (ours, theirs))
-        if now.sum() > (limits.max_false_alarms or MANY_MORE_ALARMS) * max(before.sum(), 1) and (
-            faults := significant(now - before, level)
-        ):
+        allowed = (limits.max_false_alarms or MANY_MORE_ALARMS) * max(before.sum(), 1)
+        if now.sum() > allowed and (faults := significant(now - before, level)):
             name = f"false alarms of {name_of(index)}"
             yield measured(name, "class", now.sum(), before.sum(), faults, unit="")
 
@@ -121,17 +121,16 @@ def coverage(found: Array, classes: int, name_of: NameOf, limits: Limits) -> lis
             "the old model finds nothing in these samples, so they cannot show a loss. Give "
             "samples that it answers, or if the classes have changed, say so with --new-interface"
         )
-        return [
-            Measure(
-                "coverage", "passed" if limits.new_interface else "inconclusive", text, kind="note"
-            )
-        ]
+        outcome: Outcome = "passed" if limits.new_interface else "inconclusive"
+        return [Measure("coverage", outcome, text, kind="note")]
     untested = [
         name for k in np.setdiff1d(np.arange(classes), found).tolist() if (name := name_of(k))
     ]
     if not untested:
         return []
-    names = ", ".join(untested[:20]) + (f" and {len(untested) - 20:,} more" * (len(untested) > 20))
+    names = ", ".join(untested[:_MOST_NAMED])
+    if len(untested) > _MOST_NAMED:
+        names += f" and {len(untested) - _MOST_NAMED:,} more"
     text = (
         f"{len(untested):,} class(es) go untested, as the old model never finds them here: {names}"
     )

@@ -1,5 +1,6 @@
 """Runs a model over the samples once, and keeps what the gate will need of its answers."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,9 +53,11 @@ def mark(runner: Runner, samples: Samples, watch: Watcher, top_k: int = 5) -> Re
 
     if not samples.labelled:
         return Result(runner, samples, sketches=list(map(task.sketch, answers())))
-    marks = task.mark(answers(), samples.truths(), top_k) if samples.labelled_with else None
-    for _ in () if marks else answers():
-        pass
+    marks = None
+    if samples.labelled_with:
+        marks = task.mark(answers(), samples.truths(), top_k)
+    else:
+        deque(answers(), maxlen=0)  # only the errors are wanted
     return Result(runner, samples, marks, np.array(errors) if errors else None)
 
 

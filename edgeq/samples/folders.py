@@ -75,17 +75,32 @@ def _one_split(folder: Path, files: list[Path]) -> tuple[list[Path], Path, list[
     return files, folder, []
 
 
+def _counterparts(samples: Sequence[Path], files: Sequence[Path]) -> dict[Path, Path]:
+    """For each sample the one of these files that has its name, from the nearest folder."""
+    by_stem = defaultdict(list)
+    for file in files:
+        for stem in {file.stem, _MASK_ENDING.sub("", file.stem)}:
+            by_stem[stem].append(file)
+    return {
+        sample: max(alike, key=lambda file: len({*file.parent.parts} & {*sample.parent.parts}))
+        for sample in samples
+        if (alike := by_stem.get(sample.stem))
+    }
+
+
 class _Contents:
+    """The files of one split, sorted into samples, masks, texts that may label them, and others."""
+
     def __init__(self, root: Path, files: Sequence[Path], task: Task[Any]) -> None:
         self.root, self.files, self.task = root, files, task
         media = [file for file in files if is_media(file)]
         self.masks = self._masks(media)
         self.media = [file for file in media if not (self.masks and self._is_mask(file))]
-        self.texts = [
-            file
-            for file in files
-            if file.suffix.lower() in _TEXT_SUFFIXES and not file.name.lower().startswith(_PROSE)
-        ]
+        rest = [f for f in files if not is_media(f) and not f.name.lower().startswith(_PROSE)]
+        self.texts = [file for file in rest if file.suffix.lower() in _TEXT_SUFFIXES]
+        self.others = [file for file in rest if file.suffix.lower() not in _TEXT_SUFFIXES]
+        self._stems = {file.stem for file in self.media}
+        self._last_words = {file.name.split()[-1] for file in self.media}
 
     def samples(self) -> Samples:
         if not self.media:
@@ -100,21 +115,17 @@ class _Contents:
                 f"{unread} seems to label these samples, in a layout that edgeq does not read. "
                 "Export them as COCO, YOLO, Pascal VOC or CSV, or move the file away."
             )
-        others = [
-            f for f in self.files if not is_media(f) and f.suffix.lower() not in _TEXT_SUFFIXES
-        ]
-        others = [f for f in others if not f.name.lower().startswith(_PROSE)]
-        notes = some_of(others, "file(s) that are no image or recording are left out")
+        notes = some_of(self.others, "file(s) that are no image or recording are left out")
         return media_samples(self.media, self._classes(), self.task).noting(*notes)
 
     def _annotated(self) -> Samples | None:
         """A set that comes in several layouts says the same in each, so the first will do."""
-        finder, stems = Finder(self.root, self.media), {file.stem for file in self.media}
-        whole = [file for file in self.texts if file.stem not in stems]
+        finder = Finder(self.root, self.media)
+        whole = [file for file in self.texts if file.stem not in self._stems]
         if cocos := [f for f in whole if f.suffix.lower() == ".json" and is_coco(f)]:
             fitting = [f for f in cocos if ("keypoints" in f.name) == bool(self.task.spec.points)]
             return read_coco(self._only(fitting or cocos, "COCO"), finder, self.media)
-        if xml := self._counterparts([f for f in self.texts if f.suffix.lower() == ".xml"]):
+        if xml := _counterparts(self.media, [f for f in self.texts if f.suffix.lower() == ".xml"]):
             return read_voc(self.root, xml, self.media)
         images = [file for file in self.media if names_an_image(file.name)]
         if any(map(yolo.label_file, images)):
@@ -143,22 +154,9 @@ class _Contents:
     def _masks(self, media: Sequence[Path]) -> dict[Path, Path]:
         """Folders of classes may be called "mask" too, so there must be images to go with them."""
         marked = [f for f in media if self._is_mask(f) and f.parent.name != "SegmentationObject"]
-        self.media = [file for file in media if not self._is_mask(file)]
-        apart = any(self._folders(file) & _IMAGE_FOLDERS for file in self.media)
-        plausible = apart or self.task.labelled_with == "masks"
-        return self._counterparts(marked) if plausible else {}
-
-    def _counterparts(self, files: Sequence[Path]) -> dict[Path, Path]:
-        """For each sample the one of these files that has its name, from the nearest folder."""
-        by_stem = defaultdict(list)
-        for file in files:
-            for stem in {file.stem, _MASK_ENDING.sub("", file.stem)}:
-                by_stem[stem].append(file)
-        return {
-            sample: max(alike, key=lambda file: len({*file.parent.parts} & {*sample.parent.parts}))
-            for sample in self.media
-            if (alike := by_stem.get(sample.stem))
-        }
+        images = [file for file in media if not self._is_mask(file)]
+        apart = any(self._folders(file) & _IMAGE_FOLDERS for file in images)
+        return _counterparts(images, marked) if apart or self.task.labelled_with == "masks" else {}
 
     def _names(self) -> Labels | None:
         """The set's own list of classes, in the folder or, for one split of it, just above."""
@@ -169,12 +167,11 @@ class _Contents:
         return next(map(read_labels, lists), None)
 
     def _speaks_of_samples(self, file: Path) -> bool:
-        if any(sample.stem == file.stem for sample in self.media):
+        if file.stem in self._stems:
             return True
         with file.open("rb") as stream:
             start = stream.read(1 << 20).replace(b"\0", b"").decode(errors="replace")
-        words = set(re.split(r"""[\s"',;|<>/\\]+""", start))
-        return any(sample.name.split()[-1] in words for sample in self.media)
+        return not self._last_words.isdisjoint(re.split(r"""[\s"',;|<>/\\]+""", start))
 
     def _classes(self) -> list[str] | None:
         """Each sample's folder, if there is one for each class."""

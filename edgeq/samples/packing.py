@@ -22,14 +22,8 @@ from edgeq.tasks.task import Task
 LOSSLESS_PHOTOS = 16
 _MOST_PHOTO_BYTES = 200_000  # so that 1,000 fit a release
 _QUALITY = 92
-_PRIVATE = {
-    "exif",
-    "xmp",
-    "comment",
-    "photoshop",
-    "mp",
-    "XML:com.adobe.xmp",
-}  # may say where and who
+# Metadata that may say where a photo was taken, and by whom.
+_PRIVATE = {"exif", "xmp", "comment", "photoshop", "mp", "XML:com.adobe.xmp"}
 _FIRST_FIELDS = ("classes", "objects")  # all that version 1 had
 _FIELDS = (*_FIRST_FIELDS, "crowds", "points", "areas", "mask_classes")
 _NUMBERS = ("sample_rate", "lossless")
@@ -63,12 +57,12 @@ def unpack_samples(source: bytes | BinaryIO) -> Samples:
     if "files" in arrays:
         index = arrays["files"]
         starts = file.seek(0, io.SEEK_END) - index[::-1, 0].cumsum()[::-1]
-        parts = np.split(np.column_stack([starts, index]), 1 + ("mask_classes" in arrays))
-        inputs, fields["masks"] = (
-            (_Files(file, parts[0]),),
-            next((_Files(file, p) for p in parts[1:]), None),
-        )
-    rows = (*inputs, *expected, *filter(lambda x: x is not None, [fields["classes"]]))
+        photos = np.column_stack([starts, index])
+        if "mask_classes" in arrays:
+            photos, masks = np.split(photos, 2)
+            fields["masks"] = _Files(file, masks)
+        inputs = (_Files(file, photos),)
+    rows = [each for each in (*inputs, *expected, fields["classes"]) if each is not None]
     counts = {len(each) if getattr(each, "ndim", 1) else 0 for each in rows}
     if not inputs or len(counts) > 1 or 0 in counts:
         raise EdgeqError("The stored samples are empty or of unequal counts. Deploy them again.")

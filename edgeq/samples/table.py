@@ -182,16 +182,11 @@ def _unnamed_columns(rows: Sequence[list[str]], file: int, path: Path) -> dict[s
     if file == 1 and all(is_split(row[0]) or row[0].upper() == "UNASSIGNED" for row in rows):
         named, used = {"split": 0}, used - {0}
     after = sorted(index - file for index in used)
-    numbers = [
-        k
-        for k in after
-        if all(not np.isnan(_number("".join(r[file + k :][:1]) or "0")) for r in rows)
-    ]
     if len(used) <= 1:
         return named | ({"label": used.pop()} if used else {})
     if after in ([1, 2, 3, 6, 7], [*range(1, 10)]):  # two of four corners, or all
         places = (1, 2, 3, 6, 7)
-    elif after == [1, 2, 3, 4, 5] and numbers == [1, 2, 3, 4]:
+    elif after == [1, 2, 3, 4, 5] and _numeric(rows, file + 1, 4) and not _numeric(rows, file + 5):
         places = (5, 1, 2, 3, 4)
     else:
         raise UsageError(
@@ -199,6 +194,11 @@ def _unnamed_columns(rows: Sequence[list[str]], file: int, path: Path) -> dict[s
             "`label`, and for a detector `xmin`, `ymin`, `xmax` and `ymax`."
         )
     return named | {key: file + k for key, k in zip(("label", *_CORNERS), places, strict=True)}
+
+
+def _numeric(rows: Sequence[list[str]], start: int, columns: int = 1) -> bool:
+    cells = (cell for row in rows for cell in row[start : start + columns] if cell)
+    return not np.isnan(list(map(_number, cells))).any()
 
 
 def _number(text: str) -> float:

@@ -53,12 +53,9 @@ def read_description(path: Path, points: int) -> Samples:
         else:
             lines = filter(None, map(str.strip, read_text(place, _LIST_BYTES).splitlines()))
             images += [finder.media(str(place), line, place.parent) for line in lines]
-    shape = found.get("kpt_shape")
-    points = (
-        int(shape[0])
-        if isinstance(shape, list) and f"{shape[:1]}".strip("[']").isdecimal()
-        else points
-    )
+    match found.get("kpt_shape"):
+        case [count, *_] if str(count).isdecimal():
+            points = int(count)
     names = labels_in(found, str(path)) if "names" in found else None
     return read_yolo(path, images, names, points).noting(split_note(path, split))
 
@@ -90,9 +87,8 @@ def _box(place: str, line: str, names: Labels | None, points: int) -> Box:
         index, values = -1, []
     rest = values[4:]
     with_points = len(rest) in (2 * points, 3 * points) or (len(rest) % 6 == 3)
-    if not (index >= 0 and index % 1 == 0 and len(values) >= 4) or (
-        len(rest) % 2 and not with_points
-    ):
+    numbered = index >= 0 and index % 1 == 0
+    if not numbered or len(values) < 4 or (len(rest) % 2 and not with_points):
         raise UsageError(
             f"{place}: {line[:60]!r} is not a class number, then a box's centre x, centre y, "
             "width and height. Correct it."
@@ -101,7 +97,7 @@ def _box(place: str, line: str, names: Labels | None, points: int) -> Box:
         raise UsageError(f"{place}: there is no class {index:.0f} among the set's names. Add it.")
     if max(values[:4]) > _OVERSHOOT:
         raise UsageError(f"{place}: {line[:60]!r} is in pixels. Give shares from 0 to 1.")
-    if not with_points:
+    if not with_points:  # an outline
         xs, ys = values[::2], values[1::2]
         return Box(f"{index:.0f}", min(xs), min(ys), max(xs), max(ys))
     if rest and len(rest) == 2 * points:

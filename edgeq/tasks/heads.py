@@ -15,6 +15,7 @@ Scores are compared as they are stored, so only the few cells that pass are dequ
 """
 
 from collections.abc import Callable, Sequence
+from itertools import product
 from math import ceil
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -161,20 +162,19 @@ def _ssd(task: "Detections", outputs: Sequence[Array], least: float, most: int) 
 
 
 def _fomo(task: "Detections", outputs: Sequence[Array], least: float, most: int) -> Objects:
-    """Cells of one class that touch are one object. Weak ones do not join strong ones."""
+    """Cells of one class that touch are one object. A weak one beside a strong one is dropped."""
     grid = dequantize(outputs[0][0], task.outputs[0])[..., 1:]
     cells = np.argwhere(grid >= least)
     cells = cells[_best(grid[tuple(cells.T)], least, _MOST_CANDIDATES)].tolist()
-    levels = {(y, x, k): grid[y, x, k] >= task.acts_at for y, x, k in cells}
+    unclaimed = {(y, x, k): grid[y, x, k] >= task.acts_at for y, x, k in cells}  # and if strong
     rows = []
     for y, x, k in cells:
-        if (strong := levels.pop((y, x, k), None)) is None:
+        if (strong := unclaimed.pop((y, x, k), None)) is None:
             continue
         group = [(y, x)]
         for row, column in group:  # it grows on the way
-            for near in ((row + i, column + j, k) for i in (-1, 0, 1) for j in (-1, 0, 1)):
-                if near in levels and (strong == levels[near] or strong):
-                    group += [near[:2]] * bool(levels.pop(near) == strong)
+            around = product(range(row - 1, row + 2), range(column - 1, column + 2))
+            group += [near for near in around if unclaimed.pop((*near, k), None) == strong]
         rows.append([*np.min(group, axis=0), *np.max(group, axis=0) + 1, k, grid[y, x, k]])
     found = np.reshape(rows[:most], (-1, 6))
     return Objects(found[:, :4] / (grid.shape[:2] * 2), _whole(found[:, 4]), found[:, 5])

@@ -41,7 +41,7 @@ class Poses(Detections):
 
     def class_names(self, labels: Labels | None) -> Labels:
         human = (self.spec.classes, self.spec.points) == (1, 17)
-        return super().class_names(labels) or ("person",) * human
+        return super().class_names(labels) or (("person",) if human else ())
 
     def predict(
         self, call: Call, names: Labels, top: int, threshold: float | None = None

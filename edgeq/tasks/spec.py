@@ -18,11 +18,12 @@ class TaskSpec:
     sample_rate: int | None = None  # for a model that takes a waveform
 
     def __str__(self) -> str:
-        details = [
+        details = (
             self.layout,
-            f"{self.classes:,} class{'es' * (self.classes > 1)}" * bool(self.classes),
-            f"{self.points} points" * bool(self.points),
-            self.fit * (self.fit != "stretch"),
-            f"{self.sample_rate:,} Hz" if self.sample_rate else "",
-        ]
-        return f"{self.name} ({', '.join(filter(None, details))})".removesuffix(" ()")
+            self.classes and f"{self.classes:,} {'class' if self.classes == 1 else 'classes'}",
+            self.points and f"{self.points} points",
+            self.fit != "stretch" and self.fit,
+            self.sample_rate and f"{self.sample_rate:,} Hz",
+        )
+        stated = ", ".join(str(detail) for detail in details if detail)
+        return f"{self.name} ({stated})" if stated else self.name

@@ -68,10 +68,10 @@ class Task(ABC, Generic[Answer]):
         self.alternatives = alternatives  # what else it may be, if nothing settled that
 
     def __str__(self) -> str:
+        if self.spec.layout or not self.alternatives:
+            return str(self.spec)
         others = " or ".join(spec.name for spec in self.alternatives)
-        return f"{self.spec}" + f" (if it gives {others}, say so with --task)" * bool(
-            others and not self.spec.layout
-        )
+        return f"{self.spec} (if it gives {others}, say so with --task)"
 
     @classmethod
     @abstractmethod

@@ -38,7 +38,8 @@ class Values(Task[list[Array]]):
     def match(cls, clues: Clues) -> Match:
         shapes = [spec.shape for spec in (*clues.inputs, *clues.outputs) if not spec.is_text]
         copies = len(shapes) == 2 == len(clues.inputs) + 1 and shapes[0] == shapes[1]
-        return Match(TaskSpec(cls.name, "autoencoder" * (copies and prod(shapes[0]) > 1)), True)
+        layout = "autoencoder" if copies and prod(shapes[0]) > 1 else ""
+        return Match(TaskSpec(cls.name, layout), True)
 
     @property
     def _autoencoder(self) -> bool:
@@ -123,8 +124,8 @@ class Values(Task[list[Array]]):
     def event_names(self, labels: Labels | None, labelled: bool) -> Labels:
         if labelled:
             return labels or (("normal", "anomaly") if self._autoencoder else ("no", "yes"))
-        names = [f'output "{spec.name}"' for spec in self.outputs]
-        return (*names, *["the anomaly score"] * self._autoencoder)
+        names = tuple(f'output "{spec.name}"' for spec in self.outputs)
+        return (*names, "the anomaly score") if self._autoencoder else names
 
     def compare(self, old: Sequence[list[Array]], new: Sequence[list[Array]]) -> Changes:
         """Each output is an event, which the new model gives if its values are near enough.
