@@ -133,9 +133,8 @@ def main() -> None:
     print(f"{given.model.stem}, {task}, {len(samples)} samples")
     for labels in baselines:
         stopped = f"{counts['harmful'] - counts[labels, False]} of {counts['harmful']} harmful"
-        print(
-            f"  {labels}: stopped {stopped}, {counts[labels, True]} of {counts['harmless']} others"
-        )
+        refused = f"{counts[labels, True]} of {counts['harmless']} harmless"
+        print(f"  {labels}: stopped {stopped}, and {refused}")
 
 
 if __name__ == "__main__":
