@@ -70,6 +70,8 @@ def _judge_classes(events: Events, name_of: NameOf, limits: Limits, allowed: boo
     for classes, verb in ((Classes(events), "less"), (Classes(turned), "more")):
         for own in classes:
             larger, smaller = int(np.sum(own.old > 0)), int(np.sum(own.new > 0))
+            if verb == "more" and larger == 1:  # as when two classes of one box nearly tie
+                continue
             if larger - smaller > most * larger and (loss := classes.loss(own)):
                 before, now = (larger, smaller) if verb == "less" else (smaller, larger)
                 measures.append(

@@ -242,6 +242,13 @@ def test_scores_that_hover_at_the_threshold_are_no_difference():
     assert unlabelled(new, old, 200).outcome == "passed"
 
 
+@pytest.mark.parametrize(("times", "outcome"), [(1, "passed"), (3, "inconclusive")])
+def test_a_class_that_appears_just_once_is_no_difference(times, outcome):
+    cats, with_dog = [(LEFT, 0, 0.9), (RIGHT, 0, 0.5)], [(LEFT, 0, 0.9), (RIGHT, 1, 0.5)]
+    new = detector([with_dog] * times + [cats] * (200 - times))
+    assert unlabelled(new, detector([cats] * 200), 200).outcome == outcome
+
+
 def test_samples_on_which_the_baseline_finds_nothing_pass_nothing():
     blind = detector([[(LEFT, 0, 0.1)]] * 200)
     objects = np.array([[*LEFT, 0, n] for n in range(200)])
