@@ -15,9 +15,10 @@ from edgeq.fleet.waiting import await_plan
 
 @click.command()
 @click.argument("name")
+@click.option("--release", type=int, help="The one to withdraw. [default: the newest in force]")
 @fleet_option
 @wait_options
-def command(name: str, folder: Path, wait: bool, timeout: float) -> None:
+def command(name: str, release: int | None, folder: Path, wait: bool, timeout: float) -> None:
     """Go back to a model's previous completed release, on all its boards at once.
 
     A board that has served that release switches with no download and no gate. Any other board
@@ -26,7 +27,13 @@ def command(name: str, folder: Path, wait: bool, timeout: float) -> None:
     with Fleet(folder) as fleet:
         with fleet.db.transaction():
             before = Ledger(fleet.db).plan(time.time())
-            previous = roll_back(fleet, name)
+            previous = roll_back(fleet, name, release)
+            moves = (
+                Ledger(fleet.db).plan(time.time()).models[name].rules != before.models[name].rules
+            )
+        if not (previous and moves):
+            click.echo(f"{name} #{release} is withdrawn, and no board has to move.")
+            return
         click.echo(f"Going back to {previous.title}.")
         if wait:
             with Screen().counter(f"serve {previous.title}") as show:

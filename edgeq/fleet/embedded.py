@@ -103,6 +103,14 @@ class _Broker(Amqtt):  # type: ignore[misc]
         packets = _PacketReader(reader, writer)
         await self.external_connected(packets, StreamWriterAdapter(writer), listener_name)
 
+    async def _publish_retained_messages_for_subscription(
+        self, subscription: tuple[str, int], session: Any
+    ) -> None:
+        """amqtt calls this for everybody's subscriptions whenever a client connects."""
+        subscribers = self._subscriptions.get(subscription[0], ())
+        if any(each.client_id == session.client_id for each, _ in subscribers):
+            await super()._publish_retained_messages_for_subscription(subscription, session)
+
 
 def listener_config(address: Broker, access: tuple[Path, str] | None) -> dict[str, Any]:
     """`access` is the fleet's folder and id. Without it, anyone on loopback may do anything."""

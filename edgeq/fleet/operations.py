@@ -39,11 +39,23 @@ def abort(fleet: Fleet, name: str) -> Rollout:
     return aborted
 
 
-def roll_back(fleet: Fleet, name: str) -> Rollout:
-    """Withdraw the newest release in force, and return the completed one that its boards go to."""
+def roll_back(fleet: Fleet, name: str, number: int | None = None) -> Rollout | None:
+    """Withdraw a release, by default the newest in force, and return the one that its boards go to.
+
+    Returns None if it was withdrawn already.
+    """
     ledger = Ledger(fleet.db)
     with fleet.db.transaction():
-        in_force = [each for each in ledger.current(name) if each.state in IN_PLAN]
+        rollouts = ledger.current(name)
+        if number is not None:
+            rollouts = [each for each in rollouts if each.number <= number]
+            if not rollouts or rollouts[0].number != number:
+                raise UsageError(
+                    f"{name} has no release #{number}. `edgeq rollout log` lists them."
+                )
+            if rollouts[0].state in WITHDRAWN:
+                return None
+        in_force = [each for each in rollouts if each.state in IN_PLAN]
         earlier = [each for each in in_force[1:] if not apart(each.rule, in_force[0].rule)]
         previous = next((each for each in earlier if each.state == "completed"), None)
         if previous is None or not _is_signed(fleet, previous):

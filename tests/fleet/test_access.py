@@ -76,6 +76,21 @@ def test_a_device_is_kept_to_its_own_topics(site):
     assert b"forged" not in payloads and topics.down("pi-0") not in overheard
 
 
+def test_a_client_gets_only_what_it_subscribed_to(site):
+    topics, plans, heard = site.topics, queue.Queue(), queue.Queue()
+    follower = Link(site.logins["pi-1"], "c", [topics.plan], lambda topic, _: plans.put(topic))
+    link = Link(site.logins["pi-0"], "d", [topics.down("pi-0")], lambda topic, _: heard.put(topic))
+    follower.start()
+    try:
+        plans.get(timeout=30)
+        link.start()
+        eventually(lambda: link.connected)
+        link.publish(topics.up("pi-0"), m.encode(m.State("c", 1, 1 << 52, "p")))
+        assert heard.get(timeout=30) == topics.down("pi-0")
+    finally:
+        link.stop(), follower.stop()
+
+
 def test_the_broker_hangs_up_on_an_oversized_packet_without_waiting_for_it(site):
     login, connections = site.logins["pi-1"], []
     with socket.create_connection((login.host, login.port), timeout=10) as plain:

@@ -233,6 +233,17 @@ def test_a_rollback_passes_over_releases_that_went_to_other_boards(idle, elsewhe
     assert states == ["rolled back", "completed", "completed"]
 
 
+def test_a_rollback_that_names_its_release_can_be_repeated(idle):
+    for _ in range(4):
+        deploy(idle, demo.V1, "--no-gate")
+        end_newest(idle, "completed")
+    assert "no board has to move" in idle.run("rollback", "fashion", "--release", 3)
+    assert "back to fashion #2" in idle.run("rollback", "fashion", "--release", 4)
+    assert "no board has to move" in idle.run("rollback", "fashion", "--release", 4)
+    assert "no release #5" in idle.run("rollback", "fashion", "--release", 5, exit_code=2)
+    assert "back to fashion #1" in idle.run("rollback", "fashion", "--release", 2)
+
+
 def test_status_shows_each_failing_source(idle):
     problems = {"door": "no camera", "motor": "unplugged"}
     sources = {name: SourceStats(problem=text) for name, text in problems.items()}
