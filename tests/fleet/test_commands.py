@@ -136,13 +136,13 @@ def test_samples_labels_and_normalisation_carry_over_but_not_from_a_halted_relea
     deploy(idle, demo.V1, *demo.GATE_FLAGS, "--min-accuracy", "80%")
     first = newest(idle)
     np.savez(tmp_path / "few.npz", x=demo.IMAGES[:9], y=demo.CLASSES[:9])
-    deploy(idle, demo.WORSE, "--data", tmp_path / "few.npz")
+    deploy(idle, demo.WORSE, "--data", tmp_path / "few.npz", "--boards-only")
     assert newest(idle).samples != first.samples
     end_newest(idle, "halted")
     deploy(idle, demo.V2)
     third = newest(idle)
     assert (third.samples, third.labels, third.std) == (first.samples, first.labels, (255,))
-    assert (first.limits.min_accuracy, third.limits.min_accuracy) == (0.8, None)
+    assert (first.limits.min_accuracy, third.limits.min_accuracy) == (0.8, 0.8)
     assert third.variants[0].model.deltas[0].base == first.variants[0].model.sha256
 
 
@@ -162,7 +162,7 @@ def test_an_announced_interface_stays_announced_for_boards_that_were_away(idle, 
         ["--labels", swapped, "--new-interface"],
         [],
         [],
-        demo.GATE_FLAGS,
+        [*demo.GATE_FLAGS, "--boards-only"],
     ):
         deploy(idle, demo.V1, *options)
         announced.append(newest(idle).limits.new_interface)
@@ -173,7 +173,7 @@ def test_outputs_are_recorded_for_samples_without_labels(idle, tmp_path):
     np.save(tmp_path / "x.npy", demo.IMAGES[:20])
     deploy(idle, demo.V1, "--data", tmp_path / "x.npy", *demo.PIXEL_FLAGS)
     first = newest(idle)
-    deploy(idle, demo.V2)
+    deploy(idle, demo.V2, "--min-agreement", "90%")
     assert newest(idle).samples == first.samples
     assert None is not first.variants[0].recording != newest(idle).variants[0].recording
 

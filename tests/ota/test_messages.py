@@ -64,7 +64,7 @@ def test_deep_nesting_is_malformed():
 
 
 def test_a_release_from_a_later_version_says_so():
-    with pytest.raises(TooNew, match=r"format 2.*Upgrade"):
+    with pytest.raises(TooNew, match=r"format 3.*Upgrade"):
         read_release(b'{"format": 3, "variants": "anything"}')
 
 
