@@ -159,7 +159,7 @@ def test_an_announced_interface_stays_announced_for_boards_that_were_away(idle, 
     announced = []
     for options in (
         demo.GATE_FLAGS,
-        ["--labels", swapped, "--new-interface"],
+        ["--labels", swapped, "--data", demo.SAMPLES, "--new-interface", "--boards-only"],
         [],
         [],
         [*demo.GATE_FLAGS, "--boards-only"],
