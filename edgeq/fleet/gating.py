@@ -17,6 +17,7 @@ from edgeq.fleet.folder import Fleet
 from edgeq.fleet.lineage import Lineage, Past, given_by, stored_labels
 from edgeq.ota.release import SampleSet, describe
 from edgeq.quality import gate
+from edgeq.quality.interface import interface_changes
 from edgeq.quality.marking import Watcher, mark
 from edgeq.quality.verdict import Limits, Measure, Verdict
 from edgeq.runtime.runner import Runner
@@ -104,11 +105,16 @@ def judge(
     for past, rival in rivals.items():
         release = past.release
         theirs = release.score if release.samples and release.samples.sha256 != digest else None
-        verdict, old = gate.compare(new, rival, limits, tick, theirs)
+        # Some boards may not have reached the release that announced this interface.
+        outdated = limits.new_interface or (
+            candidate.announced and interface_changes(runner, rival)
+        )
+        asked = structs.replace(limits, new_interface=bool(outdated))
+        verdict, old = gate.compare(new, rival, asked, tick, theirs)
         found.verdicts[_against(past, lineage)] = verdict.adding(
             *gate.unmet_requests(verdict.measures, limits)
         )
-        if old and past.rollout.state == "completed" and not limits.new_interface:
+        if old and past.rollout.state == "completed" and not outdated:
             # With no labels nothing is best, and the oldest keeps small changes from adding up.
             scores[past.rollout.release] = old.marks.main if old.marks else 0, -release.number
     if not rivals:

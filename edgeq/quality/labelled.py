@@ -102,13 +102,18 @@ def _judge_classes(new: Marks, old: Marks | None, name_of: NameOf, limits: Limit
 
 
 def _class_alarms(new: Marks, old: Marks, name_of: NameOf, limits: Limits) -> Iterable[Measure]:
-    """Only those that fail, since most classes have none to speak of."""
+    """Only those that fail. A class that is found more often may be wrong more often too."""
     ours, theirs = new.false_alarms, old.false_alarms
     indices, counts = np.unique(ours.classes, return_counts=True)
     level = SIGNIFICANCE / max(len(np.union1d(indices, new.labelled.classes)), 1)
     for index in indices[counts >= -np.log2(level)].tolist():
         now, before = (_per_sample(x, new.count, x.classes == index) for x in (ours, theirs))
+        found, had = (
+            _per_sample(x, new.count, x.classes == index).sum()
+            for x in (new.labelled, old.labelled)
+        )
         allowed = (limits.max_false_alarms or MANY_MORE_ALARMS) * max(before.sum(), 1)
+        allowed += max(found - had, 0) / 2
         if now.sum() > allowed and (faults := significant(now - before, level)):
             name = f"false alarms of {name_of(index)}"
             yield measured(name, "class", now.sum(), before.sum(), faults, unit="")

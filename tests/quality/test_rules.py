@@ -64,6 +64,14 @@ def test_a_class_can_fail_while_accuracy_rises():
     assert classifiers(1000, lost, won, max_class_drop=0.2, max_false_alarms=99).outcome == "passed"
 
 
+def test_a_class_that_is_found_at_last_may_bring_some_false_alarms():
+    classes = np.arange(900) % 3
+    old, new = np.where(classes == 2, 0, classes), classes.copy()
+    new[:42:3] = 2
+    new_model, old_model = (Scripted(np.eye(3)[answers]) for answers in (new, old))
+    assert gate(new_model, numbered(900, classes=classes), baseline=old_model).outcome == "passed"
+
+
 def test_more_classes_ask_for_more_evidence():
     assert classifiers(120, range(0, 16, 2), range(1, 40, 2), kinds=2).outcome == "failed"
     assert classifiers(600, range(0, 80, 10), range(1, 400, 10), kinds=10).outcome == "passed"
