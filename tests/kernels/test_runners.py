@@ -20,7 +20,7 @@ from edgeq.runtime.native.compiler import compile_model
 from edgeq.runtime.native.cpu import instruction_set
 from edgeq.runtime.native.runner import load, load_cached
 from tests.support import demo
-from tests.support.kernels import ISAS, assert_same
+from tests.support.kernels import OWN_ISAS, assert_same
 from tests.support.random_layers import Draw, random_input
 
 both = pytest.mark.parametrize("backend", ["numpy", "native"])
@@ -251,10 +251,10 @@ def test_a_cache_that_cannot_be_written_only_costs_time(monkeypatch):
 
 
 def test_a_setting_forces_a_lower_instruction_set(entries, monkeypatch):
-    monkeypatch.setenv("EDGEQ_ISA", ISAS[-1])
-    assert instruction_set() == ISAS[-1]
+    monkeypatch.setenv("EDGEQ_ISA", OWN_ISAS[-1])
+    assert instruction_set() == OWN_ISAS[-1]
     monkeypatch.setenv("EDGEQ_ISA", "sve")
     with pytest.raises(
-        edgeq.EdgeqError, match=f"EDGEQ_ISA is 'sve', but this CPU has .*{ISAS[-1]}"
+        edgeq.EdgeqError, match=f"EDGEQ_ISA is 'sve', but this CPU has .*{OWN_ISAS[-1]}"
     ):
         instruction_set()

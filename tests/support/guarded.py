@@ -10,6 +10,7 @@ from edgeq.runtime.native.compiler import compile_model
 from edgeq.runtime.native.executable import Region
 from edgeq.runtime.native.kernels.kernel import OVERREAD, round_up
 from edgeq.runtime.native.runner import NativeRunner
+from tests.support.narrowed import narrowing
 
 PAGE = mmap.PAGESIZE
 POISON = 0xA5
@@ -48,7 +49,9 @@ def protect(memory, access):
 class Guarded:
     def __init__(self, model, isa, threads=1, at_end=True):
         self.fences, constant_fences = Fences(at_end), Fences(at_end)
-        executable = compile_model(model, isa, threads, placements=(self.fences, constant_fences))
+        with narrowing(isa):
+            placements = (self.fences, constant_fences)
+            executable = compile_model(model, isa, threads, placements=placements)
         constants = np.frombuffer(mmap.mmap(-1, len(executable.constants)), np.uint8)
         constants[:] = executable.constants
         constant_fences.erect(constants)
