@@ -80,7 +80,7 @@ def _board(megabytes: int, instruction_set: str, tpu: bool = False) -> Capabilit
 PROFILES = {
     "pi-zero2": _board(512, "neon"),
     "pi3": _board(1024, "neon"),
-    "pi4": _board(1024, "neon"),
+    "pi4": _board(1024, "neon-a72"),
     "pi5": _board(2048, "neon-dot"),
     "coral-usb": _board(1024, "neon", tpu=True),
     "coral-dev": _board(1024, "neon", tpu=True),

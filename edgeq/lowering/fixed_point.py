@@ -78,11 +78,12 @@ class Requantize:
     low: int
     high: int
     dtype: np.dtype[Any]
+    table: Array | None = None  # a function of the result's raw byte, such as SiLU
 
     def __call__(self, accumulators: Array) -> Array:
         scaled = multiply(accumulators.astype(np.int64, copy=False), self.multiplier, self.shift)
         result: Array = clamp(scaled + self.zero_point, self.low, self.high).astype(self.dtype)
-        return result
+        return result if self.table is None else self.table.take(result.view(np.uint8))
 
 
 def exp_of_negative(x: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from edgeq.lowering.fixed_point import Requantize
-from edgeq.model.graph import Array
+from edgeq.model.graph import Array, Shape
 
 Pair = tuple[int, int]  # height and width
 
@@ -77,15 +77,32 @@ class Conv:
         result: Array = self.stored_weights.astype(np.int16) - zero_points
         return result
 
+    def is_pointwise(self, shape: Shape) -> bool:
+        """Whether each output pixel is a dense layer of the same pixel of such an input."""
+        window = self.window
+        plain = window.size == window.stride == (1, 1) and window.output == shape[1:3]
+        return plain and self.groups == 1 and window.padding == (0, 0)
+
+    def with_channels(self, picks: Array) -> "Conv":
+        """With these output channels, in this order. The caller sees to `groups`."""
+        scaling, each = self.requantize, (self.weight_zero_points, self.bias)
+        zero_points, bias, multiplier, shift = (
+            np.broadcast_to(array, len(self.bias))[picks]
+            for array in (*each, scaling.multiplier, scaling.shift)
+        )
+        return replace(
+            self,
+            stored_weights=self.stored_weights[picks],
+            weight_zero_points=zero_points,
+            bias=bias,
+            requantize=replace(scaling, multiplier=multiplier, shift=shift),
+        )
+
     def repeated(self, window: Window, weights: Array) -> "Conv":
         """With centred weights for several copies of its channels, one after the other."""
-        channels, scaling = len(self.bias), self.requantize
-        bias, multiplier, shift = (
-            np.tile(np.broadcast_to(array, channels), len(weights) // channels)
-            for array in (self.bias, scaling.multiplier, scaling.shift)
-        )
-        scaling = replace(scaling, multiplier=multiplier, shift=shift)
-        return Conv(window, weights, np.zeros(1, np.int64), bias, self.input_zero_point, 1, scaling)
+        copies = self.with_channels(np.arange(len(weights)) % len(self.bias))
+        zero = np.zeros(1, np.int64)
+        return Conv(window, weights, zero, copies.bias, self.input_zero_point, 1, copies.requantize)
 
     @cached_property
     def _matrices(self) -> Array:

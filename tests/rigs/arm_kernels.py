@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.rigs.arm import launcher, prepare
 from tests.rigs.container import CHECKOUT
 
-BEST = {"a53": "neon", "a72": "neon", "a76": "neon-dot"}
+BEST = {"a53": "neon", "a72": "neon-a72", "a76": "neon-dot"}
 
 
 def run_as(core, quick):
@@ -32,10 +32,10 @@ def run_as(core, quick):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="fewer models, as A53 and A76 only")
+    parser.add_argument("--quick", action="store_true", help="fewer models")
     quick = parser.parse_args().quick
     prepare()
-    cores = ["a53", "a76"] if quick else list(BEST)
+    cores = list(BEST)
     print(f"Testing as {', '.join(cores)}; each reports when it is done.", flush=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return any(list(pool.map(run_as, cores, [quick] * len(cores))))

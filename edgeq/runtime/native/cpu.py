@@ -11,6 +11,7 @@ from pathlib import Path
 from edgeq.errors import UsageError
 
 _AT_HWCAP, _HWCAP_DOT_PRODUCT = 16, 1 << 20
+_IN_ORDER_PARTS = {"0xd03", "0xd04", "0xd05"}  # Cortex-A53, A35 and A55
 _AVX512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"}
 
 
@@ -32,8 +33,15 @@ def instruction_sets() -> tuple[str, ...]:
         return ()
     if platform.machine() == "aarch64":
         has_dot = ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_DOT_PRODUCT
-        return ("neon-dot", "neon") if has_dot else ("neon",)
-    with Path("/proc/cpuinfo").open() as lines:
-        flags = set(next((line for line in lines if line.startswith("flags")), "").split())
+        in_order = _IN_ORDER_PARTS.intersection(_cpu_info("CPU part"))
+        plain = ("neon", "neon-a72") if in_order else ("neon-a72", "neon")
+        return ("neon-dot", *plain) if has_dot else plain
+    flags = set(_cpu_info("flags"))
     needs = {"avx512-vbmi": {*_AVX512, "avx512vbmi"}, "avx512": _AVX512, "avx2": {"avx2", "fma"}}
     return tuple(name for name, needed in needs.items() if needed <= flags)
+
+
+def _cpu_info(field: str) -> list[str]:
+    """Its words, for the first core."""
+    with Path("/proc/cpuinfo").open() as lines:
+        return next((line for line in lines if line.startswith(field)), "").split()

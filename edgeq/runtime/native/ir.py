@@ -243,6 +243,16 @@ class Function:
         for position in self.range(start, stop, size):
             yield position if even or isinstance(position, int) else position.call("smin", last)
 
+    def groups(
+        self, start: Index, stop: Index, size: int, most: int
+    ) -> Iterator[tuple[Index, Index]]:
+        """Starts and ends of groups, all full but the last. `most` is a bound on the total."""
+        if size >= most:
+            yield start, stop
+            return
+        for position in self.range(start, stop, size):
+            yield position, self.index(position + size).call("smin", stop)
+
     def chunks(self, total: int, size: int, state: list[Var]) -> Iterator[tuple[Index, int]]:
         """Starts and lengths: a loop over the whole chunks, then what is left."""
         whole = total - total % size

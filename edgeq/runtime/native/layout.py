@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from edgeq.lowering.program import Step, Value
 from edgeq.lowering.windows import Conv, Window
 from edgeq.model.graph import Shape
 from edgeq.runtime.native.isa.base import Isa
+from edgeq.runtime.native.kernels import winograd
 from edgeq.runtime.native.kernels.conv import Geometry, best_tile
 
 
@@ -27,7 +29,7 @@ def moved(step: Step, x: Value, move: Move, shape: Shape) -> Generator[Step, Non
 
 def padded(step: Step, fill: int) -> Generator[Step, None, Step]:
     """The same window over a copy of the input that has the padding in it."""
-    (x,), window = step.inputs, step.primitive.window
+    x, window = step.inputs[0], step.primitive.window
     widths = ((0, 0), *window.margins(*x.shape[1:3]), (0, 0))
     if not np.any(widths):
         return step
@@ -39,24 +41,41 @@ def padded(step: Step, fill: int) -> Generator[Step, None, Step]:
 
 
 def lay_out_conv(isa: Isa, step: Step) -> Iterator[Step]:
-    conv, (x,) = step.primitive, step.inputs
+    conv, x = step.primitive, step.inputs[0]
     if conv.groups == x.shape[3] > 1:
         yield from _lay_out_depthwise(step, conv, x)
         return
+    if (fast := winograd.plan(isa, conv, x)) and fast.cost < direct_cost(isa, conv, x):
+        yield replace(step, primitive=fast)
+        return
     step = yield from padded(step, conv.input_zero_point)
-    conv, (x,) = step.primitive, step.inputs
+    conv, x = step.primitive, step.inputs[0]
     if conv.window.size == conv.window.stride == (1, 1) and conv.window.output == x.shape[1:3]:
-        # Pixels do not interact, so make them a column, which tiles and bands divide freely.
-        pixels = x.size // x.shape[3]
-        together = _best_together(isa, conv, Window((1, 1), (1, pixels)), pixels, x.shape[3])
-        conv = _side_by_side(replace(conv, window=Window((1, 1), (1, pixels))), together)
-        weights = conv.stored_weights.reshape(len(conv.bias), 1, 1, -1)
-        conv = replace(conv, window=Window((1, 1), (pixels // together, 1)), stored_weights=weights)
-        shape = (1, pixels // together, 1, together * x.shape[3])
-        x = yield from moved(step, x, Reshape.to(shape), shape)
+        yield from _lay_out_pointwise(isa, step, conv)
     else:
-        conv = _side_by_side(conv, _best_together(isa, conv, conv.window, *x.shape[2:]))
-    yield replace(step, primitive=conv, inputs=(x,))
+        together = _best_together(isa, conv, conv.window, *x.shape[2:])
+        yield replace(step, primitive=_side_by_side(conv, together))
+
+
+def direct_cost(isa: Isa, conv: Conv, x: Value) -> float:
+    """With the copy that pads its input, and with fetching its weights."""
+    shape = Geometry(conv.window, x.shape[2], x.shape[3], len(conv.bias), conv.groups)
+    moved_bytes = conv.stored_weights.size * isa.weight_bytes * sum(isa.miss_costs)
+    return x.shape[0] * best_tile(isa, shape)[0] + moved_bytes + 2 * x.size * isa.miss_costs[0]
+
+
+def _lay_out_pointwise(isa: Isa, step: Step, conv: Conv) -> Iterator[Step]:
+    """Pixels do not interact, so make them a column, which tiles and bands divide freely."""
+    pixels, depth, columns = prod(step.inputs[0].shape[:3]), step.inputs[0].shape[3], []
+    row = Window((1, 1), (1, pixels))
+    together = _best_together(isa, conv, row, pixels, depth) if len(step.inputs) == 1 else 1
+    conv = _side_by_side(replace(conv, window=row), together)
+    weights = conv.stored_weights.reshape(len(conv.bias), 1, 1, -1)
+    conv = replace(conv, window=Window((1, 1), (pixels // together, 1)), stored_weights=weights)
+    for x in step.inputs:
+        shape = (1, pixels // together, 1, together * x.shape[3])
+        columns.append((yield from moved(step, x, Reshape.to(shape), shape)))
+    yield replace(step, primitive=conv, inputs=tuple(columns))
 
 
 def _lay_out_depthwise(step: Step, conv: Conv, x: Value) -> Iterator[Step]:

@@ -21,6 +21,7 @@ from edgeq.runtime.native.kernels import (
     resize,
     softmax,
     strided,
+    winograd,
 )
 from edgeq.runtime.native.kernels.kernel import Kernel
 from edgeq.runtime.native.layout import Depthwise
@@ -44,6 +45,7 @@ _KERNELS: dict[type, Callable[[Isa, Step, Any], Kernel]] = {
     gather.Gather: gather.gather,
     strided.Border: strided.border,
     strided.Boxes: strided.boxes,
+    winograd.Winograd: winograd.convolve,
 }
 
 Stage = list[list[Record]] | Step  # lanes of kernel calls, or a step for NumPy
@@ -105,7 +107,12 @@ class Plan:
             kernel = _KERNELS[type(step.primitive)](self.isa, step, step.primitive)
             inputs, output = tuple(map(self.address, step.inputs)), self.address(step.output)
             task = Task(
-                step.place, kernel, _constant(kernel.constants), inputs, output, step.output.nbytes
+                step.place,
+                kernel,
+                _constant(kernel.code.constants),
+                inputs,
+                output,
+                step.output.nbytes,
             )
             chain = units[-1] if units else None
             if (

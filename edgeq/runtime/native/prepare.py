@@ -23,6 +23,7 @@ from edgeq.lowering.program import Primitive, Program, Step, Value
 from edgeq.lowering.simplify import simplify, tabulate
 from edgeq.lowering.windows import AveragePool, Conv, MaxPool, SumPool
 from edgeq.model.graph import Array
+from edgeq.runtime.native.fusion import fuse
 from edgeq.runtime.native.isa.base import Isa
 from edgeq.runtime.native.isa.scaling import MAX_SUM
 from edgeq.runtime.native.kernels.elementwise import Repeating, held_table
@@ -40,7 +41,7 @@ class InNumpy:
 
 
 def prepare(program: Program, isa: Isa) -> Program:
-    program = tabulate(_flip_edges(simplify(program), isa))
+    program = fuse(tabulate(_flip_edges(simplify(program), isa)))
     steps = [new for step in program.steps for new in _expand(isa, step)]
     return trace_moves(program.with_steps(steps))
 

@@ -87,7 +87,7 @@ def lanes_for(chain: Sequence[Task], threads: int, slide: Call) -> list[list[Rec
     last, count = chain[-1].kernel, _lane_count(chain, threads)
     rows, blocks = [range(last.rows)], [range(last.blocks)]
     # Divide whichever is larger, so that less has to be in both cores' caches.
-    heavy = len(last.constants) > chain[0].inputs[0].buffer.size + chain[0].output_bytes
+    heavy = chain[-1].constants.size > chain[0].inputs[0].buffer.size + chain[0].output_bytes
     if len(chain) == 1 and (last.rows < 2 * last.grain or (heavy and last.blocks >= 2 * count)):
         blocks = _shares(last.blocks, 1, count)
     else:

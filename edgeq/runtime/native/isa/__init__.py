@@ -3,11 +3,12 @@
 from edgeq.runtime.native.isa.avx2 import Avx2
 from edgeq.runtime.native.isa.avx512 import Avx512, Avx512Vbmi
 from edgeq.runtime.native.isa.base import Isa
-from edgeq.runtime.native.isa.neon import Neon
+from edgeq.runtime.native.isa.neon import Neon, NeonA72
 from edgeq.runtime.native.isa.neon_dot import NeonDot
 
 ISAS: dict[str, Isa] = {
     "neon": Neon(),
+    "neon-a72": NeonA72(),
     "neon-dot": NeonDot(),
     "avx2": Avx2(),
     "avx512": Avx512(),

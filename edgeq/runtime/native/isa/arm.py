@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Function, Var
-from edgeq.runtime.native.isa.base import Isa
+from edgeq.runtime.native.isa.base import Isa, Table
 from edgeq.runtime.native.isa.scaling import Scaler, Sums, WideScaler
 
 
@@ -14,7 +15,9 @@ class Arm(Isa):
     futex_call, yield_call = 98, 124
     lanes = quads_per_load = 4
     byte = np.dtype(np.int8)
-    busy_accumulators, load_cost, scale_cost = 2, 0.3, 2.2
+    busy_accumulators = 2
+    table_cost: float  # of all 256 entries
+    extends_lookups = True  # whether tbx is quicker than tbl and orr
 
     def holds_pixels(self, pixels: int, vectors: int) -> bool:
         return True
@@ -25,16 +28,31 @@ class Arm(Isa):
     def narrow(self, vectors: Sequence[Var]) -> Var:
         return _halve("sqxtn", [_halve("sqxtn", vectors[:2]), _halve("sqxtn", vectors[2:])])
 
-    def lookup(self, table: Var) -> Callable[[Var], Var]:
-        parts = [(table + 16 * k).load("i8", 16) for k in range(16)]
+    def table(self, entries: Array) -> Table:
+        """tbl looks in up to 64 bytes, and gives 0 beyond them. tbx leaves what was there."""
+        start, rising = self.varying(entries, 16)
+        flat = int(rising[0]) if start > -128 else 0
 
-        def entries(x: Var) -> Var:
-            found = parts[0].call("aarch64.neon.tbl4", *parts[1:4], x)
-            for k in (4, 8, 12):
-                found = found.call("aarch64.neon.tbx4", *parts[k : k + 4], x ^ (16 * k))
-            return found
+        def load(data: Var) -> Callable[[Var], Var]:
+            parts = [(data + at).load("i8", 16) for at in range(0, len(rising), 16)]
+            floor = (data + len(rising)).load("i8", 16)
 
-        return entries
+            def find(x: Var) -> Var:
+                found = None
+                for k in range(0, len(parts), 4):
+                    some, index = parts[k : k + 4], x - (start + 16 * k)
+                    if found and self.extends_lookups:
+                        found = found.call(f"aarch64.neon.tbx{len(some)}", *some, index)
+                    else:
+                        more = some[0].call(f"aarch64.neon.tbl{len(some)}", *some[1:], index)
+                        found = found | more if found else more
+                assert found
+                return found ^ floor if start > -128 else found
+
+            return find
+
+        data = (rising ^ flat).tobytes() + bytes([flat] * 16)
+        return Table(data, len(rising) / 256 * self.table_cost, load)
 
     def pause(self, f: Function) -> None:
         f.call("aarch64.isb", "void", 0, f.constant(15, "i32"))  # YIELD does nothing on these cores

@@ -8,6 +8,7 @@ from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Var
 from edgeq.runtime.native.isa.base import Quads
 from edgeq.runtime.native.isa.scaling import Scaler, Sums, WideScaler
+from edgeq.runtime.native.isa.words import Broadcast
 from edgeq.runtime.native.isa.x86 import X86
 
 
@@ -15,10 +16,13 @@ class Avx2(X86):
     cpu, features = "x86-64", "+avx2,+fma"
     lanes, registers, depthwise_accumulators = 8, 16, 8
     packs = ("x86.avx2.packssdw", "x86.avx2.packuswb")
+    words, step_cost = (Broadcast(lanes, registers, "x86.avx2.pmadd.wd"),), 0.3
+    shuffle = "x86.avx2.pshuf.b"
+    cache_bytes, miss_costs = (32 << 10, 512 << 10), (1 / 64, 3 / 64)
     weight_limits, weight_bytes = (-255, 255), 2
     busy_accumulators, dot_cost, load_cost, scale_cost = 2, 1.2, 0.6, 4
 
-    def tile_cost(self, pixels: int, vectors: int) -> float | None:
+    def tile_cost(self, pixels: int, vectors: int, quads: int) -> float | None:
         if pixels * vectors + 2 * min(pixels, vectors) + 4 > self.registers:
             return None
         return self.dot_cost * pixels * vectors + 0.7 * pixels + 0.4 * vectors

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Var
-from edgeq.runtime.native.isa.base import Quads
+from edgeq.runtime.native.isa.base import Quads, Table
 from edgeq.runtime.native.isa.float_scaler import FloatScaler
 from edgeq.runtime.native.isa.scaling import Scaler, Sums, WideScaler
+from edgeq.runtime.native.isa.words import Broadcast
 from edgeq.runtime.native.isa.x86 import X86
 
 
@@ -13,9 +15,12 @@ class Avx512(X86):
     cpu, features = "x86-64", "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
     lanes, depthwise_accumulators = 16, 20
     packs = ("x86.avx512.packssdw.512", "x86.avx512.packuswb.512")
+    words, step_cost = (Broadcast(lanes, 32, "x86.avx512.vpdpwssd.512"),), 0.4
+    shuffle = "x86.avx512.pshuf.b.512"
+    cache_bytes, miss_costs = (32 << 10, 1 << 20), (1 / 64, 3 / 64)
     busy_accumulators, dot_cost, load_cost, scale_cost = 8, 0.5, 0.25, 1.5
 
-    def tile_cost(self, pixels: int, vectors: int) -> float | None:
+    def tile_cost(self, pixels: int, vectors: int, quads: int) -> float | None:
         if pixels * vectors + min(pixels, vectors) + 2 > self.registers:
             return None
         loads = pixels + vectors
@@ -39,13 +44,16 @@ class Avx512Vbmi(Avx512):
 
     features = Avx512.features + ",+avx512vbmi"
 
-    def lookup(self, table: Var) -> Callable[[Var], Var]:
-        parts = [(table + 64 * k).load("i8", 64) for k in range(4)]
+    def table(self, entries: Array) -> Table:
+        def load(data: Var) -> Callable[[Var], Var]:
+            parts = [(data + 64 * k).load("i8", 64) for k in range(4)]
 
-        def entries(x: Var) -> Var:
-            lower, upper = (
-                parts[k].call("x86.avx512.vpermi2var.qi.512", x, parts[k + 1]) for k in (0, 2)
-            )
-            return x.compare("slt", 0).select(upper, lower)
+            def find(x: Var) -> Var:
+                lower, upper = (
+                    parts[k].call("x86.avx512.vpermi2var.qi.512", x, parts[k + 1]) for k in (0, 2)
+                )
+                return x.compare("slt", 0).select(upper, lower)
 
-        return entries
+            return find
+
+        return Table(entries.tobytes(), 2, load)

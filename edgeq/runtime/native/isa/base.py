@@ -5,16 +5,25 @@ accumulator the products of that lane's quads of activations and of weights.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Function, Var
 from edgeq.runtime.native.isa.scaling import Scaler, Sums
+from edgeq.runtime.native.isa.words import Words
 
 Quads = tuple[Var, ...]  # a vector of quads, in whatever form `dot` wants
+
+
+class Table(NamedTuple):
+    """A function of one byte."""
+
+    data: bytes
+    cost: float  # for a vector
+    load: Callable[[Var], Callable[[Var], Var]]  # from where `data` is, to the function of a vector
 
 
 class Isa(ABC):
@@ -29,6 +38,7 @@ class Isa(ABC):
     weight_limits = (-128, 127)
     weight_bytes = 1
     quads_per_load = 1  # that `broadcast` reads together
+    words: tuple[Words, ...] = ()  # none, if they are too slow beside `dot` to be of use
     interleave_unit = 1  # neighbouring channels whose quads `interleave` mixes
 
     # For choosing tiles. Costs are rough cycles.
@@ -38,15 +48,23 @@ class Isa(ABC):
     dot_cost: float
     load_cost: float
     scale_cost: float
+    step_cost: float  # of any simple instruction on vectors
+    cache_bytes: tuple[int, int]  # of the first level and the second
+    miss_costs: tuple[float, float]  # for a byte that has to come from beyond each
 
     @property
     def width(self) -> int:
         """Bytes in a vector."""
         return 4 * self.lanes
 
+    @property
+    def vector_bytes(self) -> int:
+        """Of a vector of packed weights."""
+        return self.width * self.weight_bytes
+
     @abstractmethod
-    def tile_cost(self, pixels: int, vectors: int) -> float | None:
-        """Of one quad for a convolution's tile, or None if the registers cannot hold it."""
+    def tile_cost(self, pixels: int, vectors: int, quads: int) -> float | None:
+        """Of a tile, for one quad in a run of so many. None if the registers cannot hold it."""
 
     def holds_pixels(self, pixels: int, vectors: int) -> bool:
         """Whether a tile keeps its inputs in registers and streams its weights, or the reverse."""
@@ -55,6 +73,15 @@ class Isa(ABC):
     def pack(self, weights: Array) -> Array:
         """[..., lane, 4] weights as the bytes that `load_weights` reads."""
         return weights.astype(np.int8).reshape(*weights.shape[:-2], -1).view(np.uint8)
+
+    def pieces(self, weights: Array) -> list[Array]:
+        """Arrays that `dot` can take and that add up to the weights.
+
+        All but the first are nearly empty: a uint8 layer usually has one or two weights that need
+        nine bits once their zero point is taken off.
+        """
+        first = weights.clip(*self.weight_limits)
+        return [first, *self.pieces(weights - first)] if (first != weights).any() else [first]
 
     def load_weights(self, pointer: Var) -> Quads:
         return (pointer.load("i8", self.width),)
@@ -66,6 +93,14 @@ class Isa(ABC):
     @abstractmethod
     def broadcast(self, pointer: Var, quad: int) -> Quads:
         """One of the quads that follow the pointer, in every lane."""
+
+    def quads(self, pointer: Var, count: int) -> Iterator[Quads]:
+        """So many quads from the pointer on, for weights in the order that `arrange` gives."""
+        return (self.broadcast(pointer, quad) for quad in range(count))
+
+    def arrange(self, weights: Array) -> Array:
+        """Takes and gives [..., quad, vector, lane, 4], for one run of quads."""
+        return weights
 
     def interleave(self, rows: Sequence[Var]) -> list[Var]:
         """Four vectors of bytes as four vectors of quads, each with one byte from every row."""
@@ -95,13 +130,25 @@ class Isa(ABC):
     def narrow(self, vectors: Sequence[Var]) -> Var:
         """Four int32 vectors as one of held bytes, saturating."""
 
-    def lookup(self, table: Var) -> Callable[[Var], Var] | None:
-        """Loads a table of 256 bytes, for a function from a vector of bytes to their entries."""
-        return None
+    @abstractmethod
+    def table(self, entries: Array) -> Table:
+        """`entries` has a byte for each raw byte."""
+
+    def varying(self, entries: Array, unit: int) -> tuple[int, Array]:
+        """Activations are flat for low inputs. Gives the held value below which the table is, and
+        the entries from there up, in whole units."""
+        lowest = int(np.iinfo(self.byte).min)
+        rising = np.roll(entries, -lowest)
+        skipped = max(int(np.argmax(rising != rising[0])) - 1, 0) // unit * unit
+        return lowest + skipped, rising[skipped:]
 
     @abstractmethod
     def pause(self, f: Function) -> None:
         """Tells the core that this is a spin-wait."""
+
+    def factor(self, constant: Var) -> Var:
+        """A power of two to multiply by and then add. LLVM makes that a shift, if it can see it."""
+        return constant
 
     def offset(self, dtype: np.dtype[Any]) -> int:
         """What is added to a value of this type to hold it."""

@@ -5,7 +5,7 @@ lower half and the last two in its upper half. Two products share 16 bits, which
 as a weight.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,18 +13,47 @@ from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Var
 from edgeq.runtime.native.isa.arm import Arm
 from edgeq.runtime.native.isa.base import Quads
+from edgeq.runtime.native.isa.words import ByLane, Paired, Words
 
 
 class Neon(Arm):
-    cpu, features = "cortex-a53", "+neon,-crypto"  # in order, so it needs the scheduling most
-    weight_limits = (-127, 127)
-    interleave_unit = 4
-    dot_cost, depthwise_accumulators = 1.5, 12
+    """Tuned for the Cortex-A53, which is in order and runs one vector instruction a cycle."""
 
-    def tile_cost(self, pixels: int, vectors: int) -> float | None:
-        if pixels * vectors + 3 * pixels + 6 > self.registers:
+    cpu, features = "cortex-a53", "+neon,-crypto"
+    weight_limits = (-127, 127)
+    interleave_unit, depthwise_accumulators = 4, 12
+    words: tuple[Words, ...] = (ByLane(load_cost=1.0),)
+    step_cost = 1.0
+    dot_cost, load_cost, scale_cost, table_cost = 3.0, 1.0, 5.0, 12.0
+    cache_bytes, miss_costs = (32 << 10, 512 << 10), (8 / 64, 40 / 64)
+
+    def tile_cost(self, pixels: int, vectors: int, quads: int) -> float | None:
+        held, moves = (2, 1) if quads >= 4 else (3, 2.25)  # registers and instructions for a pixel
+        if pixels * vectors + held * pixels + 5 > self.registers:
             return None
-        return self.dot_cost * pixels * vectors + 1.125 * pixels + vectors / 4
+        return self.dot_cost * pixels * vectors + self.load_cost * (moves * pixels + vectors)
+
+    def quads(self, pointer: Var, count: int) -> Iterator[Quads]:
+        """Four quads need no broadcast: each lane takes their pairs in an order of its own."""
+        for quad in range(count - count % 4):
+            if not quad % 4:
+                pairs = (pointer + 4 * quad).load("i16", 8)
+            yield _halves(pairs.shuffle(np.arange(8) ^ quad % 4).view("i8").opaque())
+        for quad in range(count - count % 4, count):
+            yield self.broadcast(pointer, quad)
+
+    def arrange(self, weights: Array) -> Array:
+        result, (quad, lane, byte) = weights.copy(), np.indices((4, 4, 4))
+        place = 2 * (lane ^ quad) + byte % 2 + byte // 2 * 8  # among the 16 bytes
+        for start in range(0, weights.shape[-4] - 3, 4):
+            four = np.moveaxis(weights[..., start : start + 4, :, :, :], -3, -4)
+            result[..., start : start + 4, :, :, :] = np.moveaxis(
+                four[..., place // 4, lane, place % 4], -4, -3
+            )
+        return result
+
+    def factor(self, constant: Var) -> Var:
+        return constant.opaque()  # mla is one instruction
 
     def pack(self, weights: Array) -> Array:
         return super().pack(np.concatenate([weights[..., :2], weights[..., 2:]], axis=-2))
@@ -62,6 +91,17 @@ class Neon(Arm):
                 product = f.call("aarch64.neon.smull", "i16", 8, *halves)
                 totals[k] += f.call("aarch64.neon.saddlp", "i32", 4, product)
         return totals
+
+
+class NeonA72(Neon):
+    """The same instructions, tuned for a core that multiplies on only one of its two pipes."""
+
+    words, step_cost = (Paired(), ByLane(load_cost=0.1)), 0.6
+    dot_cost, load_cost, scale_cost, table_cost = 2.0, 0.25, 4.0, 20.0
+    cache_bytes, miss_costs = (32 << 10, 1 << 20), (4 / 64, 29 / 64)
+
+    def factor(self, constant: Var) -> Var:
+        return constant
 
 
 def _halves(quads: Var) -> Quads:

@@ -9,9 +9,11 @@ from edgeq.runtime.native.isa.base import Quads
 
 class NeonDot(Arm):
     cpu, features = "generic", "+neon,+dotprod"
-    dot_cost = 0.5
+    dot_cost, load_cost, scale_cost, table_cost = 0.5, 0.3, 2.2, 9
+    cache_bytes, miss_costs = (64 << 10, 2 << 20), (2 / 64, 13 / 64)
+    step_cost, extends_lookups = 0.5, False
 
-    def tile_cost(self, pixels: int, vectors: int) -> float | None:
+    def tile_cost(self, pixels: int, vectors: int, quads: int) -> float | None:
         if pixels * vectors + pixels + 2 > self.registers:
             return None
         return self.dot_cost * (pixels * vectors + pixels / 4 + vectors / 2)

@@ -1,11 +1,13 @@
 """What AVX2 and AVX-512 share. Activations are unsigned here, as their multiplies require."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
+from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Function, Var
-from edgeq.runtime.native.isa.base import Isa
+from edgeq.runtime.native.isa.base import Isa, Table
 
 
 class X86(Isa):
@@ -13,6 +15,7 @@ class X86(Isa):
     futex_call, yield_call = 202, 24
     byte = np.dtype(np.uint8)
     packs: tuple[str, str]  # the intrinsics that narrow to int16 and to uint8
+    shuffle: str  # pshufb's
 
     def interleave(self, rows: Sequence[Var]) -> list[Var]:
         # Unpacking stays within 128-bit blocks, so deal the quads out to the blocks first.
@@ -29,6 +32,28 @@ class X86(Isa):
         halves = (f.call(to_int16, "i16", 2 * self.lanes, *vectors[k : k + 2]) for k in (0, 2))
         packed = f.call(to_uint8, "i8", self.width, *halves)
         return packed.view("i32").shuffle(np.arange(self.lanes).reshape(-1, 4).T.ravel()).view("i8")
+
+    def table(self, entries: Array) -> Table:
+        """pshufb looks in 16 bytes, and gives 0 for a negative index. As an index is lowered by 16
+        at a time up to eight parts answer, so each is stored as its difference from those before.
+        """
+        start, rising = self.varying(entries, 16)
+        parts = rising.reshape(-1, 16).copy()
+        for k in range(1, len(parts)):
+            parts[k] ^= np.bitwise_xor.reduce(parts[max(k - 7, 0) : k])
+
+        def find(data: Var, x: Var) -> Var:
+            index = first = x.call("usub.sat", start) if start else x
+            found = x.like(0)
+            for k in range(len(parts)):
+                part = (data + 16 * k).load("i8", 16).shuffle(np.arange(self.width) % 16)
+                found = part.call(self.shuffle, index) ^ found
+                index = (
+                    index - 16 if k < 7 else first ^ 128 if k == 7 else index.call("ssub.sat", 16)
+                )
+            return found
+
+        return Table(parts.tobytes(), len(parts), lambda data: partial(find, data))
 
     def pause(self, f: Function) -> None:
         f.call("x86.sse2.pause", "void", 0)

@@ -3,12 +3,14 @@
 A tile of pixels by vectors of output channels stays in registers while the window goes by, one
 quad of input channels at a time. In NHWC a row of the window is one contiguous run of bytes, so
 nothing is unrolled into memory. Weights are packed in the order in which they are read.
+
+A layer with a 1x1 window may have several inputs, which stand for their concatenation.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
+from itertools import groupby, product
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from edgeq.lowering.windows import Conv, Window
 from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Index, Var
 from edgeq.runtime.native.isa.base import Isa, Quads
+from edgeq.runtime.native.kernels.finish import Finish
 from edgeq.runtime.native.kernels.kernel import (
     Call,
     Kernel,
@@ -24,15 +27,13 @@ from edgeq.runtime.native.kernels.kernel import (
     ceil_div,
     side_by_side,
     store_count,
-    store_spans,
     under_window,
     vector_spans,
 )
-from edgeq.runtime.native.kernels.weights import pieces, scaler_for
 
-_L1_WEIGHTS = 16 << 10  # half of the smallest L1 cache
+MOST_INPUTS = 6
 _UNROLLED_DOTS = 168
-_HEADER = 64  # per block: offsets of its output, its input, and the start and end of its extras
+_HEADER = 64  # per block: offsets of its output, its input, and its extras for each input
 
 
 @dataclass(frozen=True)
@@ -102,16 +103,43 @@ def best_tile(isa: Isa, shape: Geometry) -> tuple[float, Tile]:
     choices = []
     for vectors, pixels in product(range(1, min(needed, 16) + 1), range(1, 17)):
         tile = Tile(pixels // width, width, vectors) if pixels > width else Tile(1, pixels, vectors)
-        step = isa.tile_cost(pixels, vectors)
+        step = isa.tile_cost(pixels, vectors, shape.quads)
         if step is None or tile.pixels != pixels or tile.rows > height:
             continue
         stores = store_count(shape.spans(tile, isa.lanes), isa.lanes)
         finish = pixels * vectors * isa.scale_cost + 2 * vectors * isa.load_cost + stores + 8
         tiles = ceil_div(height, tile.rows) * ceil_div(width, tile.columns)
-        choices.append(
-            (tiles * shape.groups * ceil_div(needed, vectors) * (quads * step + finish), tile)
-        )
+        blocks = shape.groups * ceil_div(needed, vectors)
+        missing = _Blocking.of(isa, shape, tile).missed_bytes * isa.miss_costs[0]
+        choices.append((tiles * blocks * (quads * step + finish) + missing, tile))
     return min(choices, key=lambda choice: choice[0])
+
+
+@dataclass(frozen=True)
+class _Blocking:
+    """A band of rows stays in L2 while each group of blocks, which stays in L1, passes over it."""
+
+    band: int
+    group: int
+    missed_bytes: float  # that L1 has to fetch again
+
+    @classmethod
+    def of(cls, isa: Isa, shape: Geometry, tile: Tile) -> "_Blocking":
+        (height, width), (first, second) = shape.window.output, isa.cache_bytes
+        block = shape.runs[0] * shape.runs[1] * shape.quads * tile.vectors * isa.vector_bytes
+        blocks = len(shape.block_starts(tile.vectors * isa.lanes))
+        pitch = shape.window.stride[0] * shape.width * shape.depth
+        row = pitch + width * shape.channels
+        group = ceil_div(blocks, ceil_div(blocks, max(first * 5 // 8 // block, 1)))
+        image = height * pitch
+        missed: float = (
+            image * (ceil_div(blocks, group) - 1) if image + group * block > first else 0
+        )
+        if block > first * 7 // 8:
+            missed += blocks * block * height * width / tile.pixels
+        # Weights that do not fit beside a band would be fetched from memory for each.
+        banded = group < blocks and blocks * block < second // 2
+        return cls(max(second // 4 // row, tile.rows) if banded else height, group, missed)
 
 
 def convolve(isa: Isa, step: Step, conv: Conv) -> Kernel:
@@ -120,81 +148,91 @@ def convolve(isa: Isa, step: Step, conv: Conv) -> Kernel:
 
 class _Convolution:
     def __init__(self, isa: Isa, step: Step, conv: Conv) -> None:
-        self.isa, self.step, self.f = isa, step, Call()
-        _, _, width, depth = step.inputs[0].shape
-        self.shape = shape = Geometry(conv.window, width, depth, len(conv.bias), conv.groups)
+        self.isa, self.step, self.f = isa, step, Call(len(step.inputs))
+        width, depths = step.inputs[0].shape[2], [x.shape[3] for x in step.inputs]
+        self.shape = shape = Geometry(conv.window, width, sum(depths), len(conv.bias), conv.groups)
+        self.parts = [replace(shape, depth=depth) for depth in depths]
         self.cost, self.tile = best_tile(isa, shape)
-        self.vector_bytes = isa.width * isa.weight_bytes
-        weights = conv.weights
-        self.scaler = scaler_for(isa, step, conv, weights)
+        self.quad_bytes = self.tile.vectors * isa.vector_bytes  # of weights
+        self.finish = Finish.of_conv(isa, self.f, conv, step.inputs[0].dtype)
         self.starts = np.array(shape.block_starts(self.tile.vectors * isa.lanes))
-        self.blocks, self.extras = self._pack(weights)
+        self.blocks, self.extras = self._pack(conv.weights)
+        self.kept_blocks, self.kept_extras = self.f.keep(self.blocks), self.f.keep(self.extras)
 
     def _pack(self, weights: Array) -> tuple[Array, Array]:
         """A row of bytes for each block, and for each quad with weights that `dot` cannot take."""
         isa, shape, count = self.isa, self.shape, len(self.starts)
         lanes = np.arange(self.tile.vectors * isa.lanes).reshape(-1, isa.lanes)
         channels = np.minimum(self.starts[:, None, None] + lanes, shape.channels - 1)
-        runs = weights.reshape(shape.channels, shape.runs[0] * shape.runs[1], -1)
-        runs = np.pad(runs, ((0, 0), (0, 0), (0, -runs.shape[2] % 4)))
-        # As [block, quad, vector, lane, 4].
-        main, *rest = pieces(isa, np.moveaxis(runs.reshape(shape.channels, -1, 4)[channels], 3, 1))
-        offsets = [shape.run_offset(*run) for run in np.ndindex(shape.runs)]
-        quad_offsets = np.add.outer(np.array(offsets), 4 * np.arange(shape.quads)).ravel()
+        ends = np.cumsum([part.depth for part in self.parts])[:-1]
+        mains, extras, owners = [], [], []
+        for k, (part, own) in enumerate(zip(self.parts, np.split(weights, ends, 3), strict=True)):
+            runs = own.reshape(shape.channels, part.runs[0] * part.runs[1], -1)
+            runs = np.pad(runs, ((0, 0), (0, 0), (0, -runs.shape[2] % 4)))
+            # As [block, run, quad, vector, lane, 4].
+            quads = np.moveaxis(runs.reshape(*runs.shape[:2], -1, 4)[channels], (3, 4), (1, 2))
+            main, *rest = isa.pieces(quads)
+            mains.append(isa.pack(isa.arrange(main)))
+            offsets = np.array([part.run_offset(*run) for run in np.ndindex(part.runs)])
+            for piece in rest:
+                block, run, quad = np.nonzero(piece.any(axis=(3, 4, 5)))
+                where = (offsets[run] + 4 * quad)[:, None].repeat(isa.lanes, axis=1)
+                extras += [*side_by_side(where.astype(np.int32), isa.pack(piece[block, run, quad]))]
+                owners += (block * len(self.parts) + k).tolist()
 
-        spare = np.stack(rest, axis=1) if rest else main[:, None, :0]
-        block, piece, quad = np.nonzero(spare.any(axis=(3, 4, 5)))
-        extras = np.zeros((len(block), isa.width + self.tile.vectors * self.vector_bytes), np.uint8)
-        if rest:
-            where = quad_offsets[quad, None].repeat(isa.lanes, axis=1).astype(np.int32)
-            extras = side_by_side(where, isa.pack(spare[block, piece, quad]))
-
+        order, size = np.argsort(owners, kind="stable"), isa.width + self.quad_bytes
         header = np.zeros((count, _HEADER // 4), np.int32)
         header[:, 0] = self.starts
         groups = self.starts // (shape.channels // shape.groups)
         header[:, 1] = groups * (shape.depth // shape.groups)
-        first_and_end = np.searchsorted(block, np.arange(count)[:, None] + (0, 1))
-        header[:, 2:4] = first_and_end * extras.shape[1]
-        fields = np.moveaxis(self.scaler.fields[:, channels], 0, 1)
-        return side_by_side(header, fields, isa.pack(main)), extras
+        places = np.add.outer(np.arange(count) * len(self.parts), np.arange(len(self.parts) + 1))
+        header[:, 2 : 3 + len(self.parts)] = np.searchsorted(np.sort(owners), places) * size
+        fields = np.moveaxis(self.finish.fields[:, channels], 0, 1)
+        return side_by_side(header, fields, *mains), np.array(extras, np.uint8).reshape(-1, size)[
+            order
+        ]
 
     def kernel(self) -> Kernel:
-        f, shape, tile, (x,) = self.f, self.shape, self.tile, self.step.inputs
-        batch, window, row_bytes = x.shape[0], shape.window, shape.width * shape.depth
+        f, shape, x, window = self.f, self.shape, self.step.inputs[0], self.shape.window
+        batch, height = x.shape[:2]
         for image in f.range(0, batch):
-            source = f.inputs[0] + image * (x.size // batch)
             target = f.output + image * (self.step.output.size // batch)
             for block, row, column in self._places():
                 self._tile(
-                    f.constants + block * self.blocks.shape[1],
-                    source + shape.input_offset(row, column),
+                    self.kept_blocks + block * self.blocks.shape[1],
+                    [
+                        image * (height * part.width * part.depth) + part.input_offset(row, column)
+                        for part in self.parts
+                    ],
                     target + shape.output_offset(row, column),
                 )
-
         return Kernel(
             f"conv {window.size[0]}x{window.size[1]}",
             f,
             window.output[0],
-            self.cost * batch,
-            tile.rows,
+            self.cost * batch + self.finish.cost * self.step.output.size,
+            self.tile.rows,
             len(self.starts),
-            self.blocks.tobytes() + self.extras.tobytes(),
-            reads=under_window(window, row_bytes) if batch == 1 else None,
+            reads=under_window(window, x.size // height, height) if batch == 1 else None,
         )
 
     def _places(self) -> Iterator[tuple[Index, Index, Index]]:
-        """Weights that fit in L1 go round for each pixel; others are used a block at a time."""
-        f, count = self.f, len(self.starts)
-        if self.blocks.size <= _L1_WEIGHTS:
-            return ((block, *pixel) for pixel in self._pixels() for block in f.blocks(count))
-        return ((block, *pixel) for block in f.blocks(count) for pixel in self._pixels())
+        f, tile, count = self.f, self.tile, len(self.starts)
+        (height, width), blocking = (
+            self.shape.window.output,
+            _Blocking.of(self.isa, self.shape, tile),
+        )
+        band = blocking.band - blocking.band % tile.rows if blocking.band < height else height
+        lowest, highest = (f.first_block, f.end_block) if count > 1 else (0, 1)
+        for top, bottom in f.groups(f.begin, f.end, band, height):
+            for first, end in f.groups(lowest, highest, blocking.group, count):
+                for row in f.tiles(top, bottom, tile.rows):
+                    for column in f.tiles(0, width, tile.columns):
+                        for block in f.range(first, end) if blocking.group > 1 else [first]:
+                            yield block, row, column
 
-    def _pixels(self) -> Iterator[tuple[Index, Index]]:
-        for row in self.f.tiles(self.f.begin, self.f.end, self.tile.rows):
-            for column in self.f.tiles(0, self.shape.window.output[1], self.tile.columns):
-                yield row, column
-
-    def _tile(self, block: Var, source: Var, target: Var) -> None:
+    def _tile(self, block: Var, offsets: list[Index], target: Var) -> None:
+        """`offsets` are those of the tile's first pixel in each input."""
         isa, f, tile, vectors = self.isa, self.f, self.tile, self.tile.vectors
         size = tile.pixels * vectors
 
@@ -203,56 +241,64 @@ class _Convolution:
             return (block + offset).load("i32", isa.lanes)
 
         if self.shape.groups > 1:
-            source += (block + 4).load_index()
+            offsets = [(block + 4).load_index() + offsets[0]]
         # A small tile takes turns among several sets of accumulators.
         sets = min(ceil_div(isa.busy_accumulators, size), self.shape.quads)
         totals = [field(0, v) for v in range(vectors)] * tile.pixels
         totals += [totals[0].like(0)] * (size * (sets - 1))
-        weights = block + (_HEADER + len(self.scaler.fields) * vectors * isa.width)
-        for run, run_weights in self._runs(source, weights, totals):
-            for start, count in f.chunks(self.shape.quads, self._chunk(sets), totals):
+        weights = block + (_HEADER + len(self.finish.fields) * vectors * isa.width)
+        for part, run, run_weights in self._runs(offsets, weights, totals):
+            chunk = part.quads if self._unrolls(part.quads) else isa.quads_per_load * sets
+            for start, count in f.chunks(part.quads, chunk, totals):
                 self._quads(
-                    run + start * 4,
-                    run_weights + start * (vectors * self.vector_bytes),
-                    count,
-                    totals,
+                    part, run + start * 4, run_weights + start * self.quad_bytes, count, totals
                 )
         totals = [sum(totals[k + size :: size], totals[k]) for k in range(size)]
-        if len(self.extras):
-            first, end = (block + 8).load_index(), (block + 12).load_index()
+        for k, part in enumerate(self.parts if len(self.extras) else ()):
+            first, end = ((block + 4 * (2 + k + n)).load_index() for n in (0, 1))
             for _ in f.when(first.compare("slt", end), totals):
                 for position in f.range(first, end, self.extras.shape[1], totals):
-                    extra = f.constants + self.blocks.size + position
-                    self._quads(source + extra.load_index(), extra + isa.width, 1, totals)
+                    extra = self.kept_extras + position
+                    source = f.inputs[k] + offsets[k] + extra.load_index()
+                    self._quads(part, source, extra + isa.width, 1, totals)
         for v in range(vectors):
-            fields = [field(number, v) for number in range(1, len(self.scaler.fields))]
-            totals[v::vectors] = [self.scaler.scale(total, fields) for total in totals[v::vectors]]
+            fields = [field(number, v) for number in range(1, len(self.finish.fields))]
+            totals[v::vectors] = [self.finish.scale(total, fields) for total in totals[v::vectors]]
         if len(self.starts) > 1:
             target += block.load_index()
-        store_spans(target, self.shape.spans(tile, isa.lanes), totals, self.scaler.narrow)
-
-    def _chunk(self, sets: int) -> int:
-        """Quads in a round of the inner loop."""
-        quads = self.shape.quads
-        return quads if self._unrolls(quads) else self.isa.quads_per_load * sets
+        self.finish.store(target, self.shape.spans(tile, isa.lanes), totals)
 
     def _unrolls(self, quads: int) -> bool:
         """A lone pixel waits for its weights, and the prefetchers follow a loop better."""
         return quads * max(self.tile.pixels, 6) * self.tile.vectors <= _UNROLLED_DOTS
 
-    def _runs(self, source: Var, weights: Var, totals: list[Var]) -> Iterator[tuple[Var, Var]]:
-        shape, (rows, columns) = self.shape, self.shape.runs
-        run_bytes = shape.quads * self.tile.vectors * self.vector_bytes
-        unrolled = self._unrolls(rows * columns * shape.quads)
-        for row in range(rows) if unrolled else self.f.range(0, rows, 1, totals):
-            for column in range(columns) if unrolled else self.f.range(0, columns, 1, totals):
-                run = source + shape.run_offset(row, column)
-                yield run, weights + (row * columns + column) * run_bytes
+    def _runs(
+        self, offsets: list[Index], weights: Var, totals: list[Var]
+    ) -> Iterator[tuple[Geometry, Var, Var]]:
+        """Each run of input bytes, with its weights. Neighbours of one depth share code."""
+        rows, columns = self.shape.runs
+        unrolled = self._unrolls(rows * columns * self.shape.quads)
 
-    def _quads(self, source: Var, weights: Var, count: int, totals: list[Var]) -> None:
+        def each(count: int) -> Iterable[Index]:
+            return range(count) if unrolled else self.f.range(0, count, 1, totals)
+
+        for part, numbers in groupby(range(len(self.parts)), self.parts.__getitem__):
+            (first, *others), run_bytes = numbers, part.quads * self.quad_bytes
+            for k in each(1 + len(others)):
+                source = self.f.input(k + first) + offsets[first]
+                for row in each(rows):
+                    for column in each(columns):
+                        run = (k * rows + row) * columns + column
+                        yield part, source + part.run_offset(row, column), weights + run * run_bytes
+            weights += (1 + len(others)) * rows * columns * run_bytes
+
+    def _quads(
+        self, part: Geometry, source: Var, weights: Var, count: int, totals: list[Var]
+    ) -> None:
         isa, tile, vectors = self.isa, self.tile, self.tile.vectors
         pixels = [
-            source + self.shape.input_offset(*at) for at in np.ndindex(tile.rows, tile.columns)
+            isa.quads(source + part.input_offset(*at), count)
+            for at in np.ndindex(tile.rows, tile.columns)
         ]
         order = list(product(range(tile.pixels), range(vectors)))
         if isa.holds_pixels(tile.pixels, vectors):
@@ -264,9 +310,9 @@ class _Convolution:
             for start in range(0, len(order), 4):
                 some = order[start : start + 4]
                 for p, v in some:
-                    x[p] = x.get(p) or isa.broadcast(pixels[p], quad)
+                    x[p] = x.get(p) or next(pixels[p])
                     w[v] = w.get(v) or isa.load_weights(
-                        weights + (quad * vectors + v) * self.vector_bytes
+                        weights + (quad * vectors + v) * isa.vector_bytes
                     )
                 slots = [base + p * vectors + v for p, v in some]
                 results = isa.dot([totals[k] for k in slots], [(x[p], w[v]) for p, v in some])

@@ -18,6 +18,7 @@ from edgeq.lowering.windows import Conv, Window
 from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Index, Var
 from edgeq.runtime.native.isa.base import Isa, Quads
+from edgeq.runtime.native.kernels.finish import Finish
 from edgeq.runtime.native.kernels.kernel import (
     OVERREAD,
     Call,
@@ -25,12 +26,12 @@ from edgeq.runtime.native.kernels.kernel import (
     Span,
     ceil_div,
     round_up,
+    row_or,
     side_by_side,
     store_count,
-    store_spans,
+    under_window,
     vector_spans,
 )
-from edgeq.runtime.native.kernels.weights import pieces, scaler_for
 
 _MOST_DOTS = 120  # in a tile, unless the window is so large that one vector needs more
 
@@ -148,7 +149,7 @@ class _Depthwise:
         self.padding = conv.input_zero_point + isa.offset(step.inputs[0].dtype)
         self.left, self.right = conv.window.margins(self.height, self.width)[1]
         self.scratch_row = round_up((self.left + self.width + self.right) * tiling.pitch * 4, 64)
-        self.scaler = scaler_for(isa, step, conv, conv.weights)
+        self.finish = Finish.of_conv(isa, self.f, conv, step.inputs[0].dtype)
         self.starts = np.minimum(
             np.arange(0, self.channels, tiling.slab), self.channels - tiling.slab
         )
@@ -173,10 +174,10 @@ class _Depthwise:
             for tap, input_row in enumerate(tiling.taps(row)):
                 four, byte = places[input_row]
                 quads[four, :, row, :, byte] = weights[:, tap].T
-        parts = np.stack(pieces(isa, quads), axis=3)
+        parts = np.stack(isa.pieces(quads), axis=3)
         for first in dict.fromkeys(vector.channel for vector in tiling.vectors):
             channels = self.starts[:, None] + (first + np.arange(isa.lanes)) % tiling.slab
-            self.fields[first] = add(np.moveaxis(self.scaler.fields[:, channels], 0, 1))
+            self.fields[first] = add(np.moveaxis(self.finish.fields[:, channels], 0, 1))
             chosen = parts[..., channels, :]
             self.weights[first] = [
                 (four, column, row, add(isa.pack(chosen[four, column, row, piece])))
@@ -187,12 +188,17 @@ class _Depthwise:
     def kernel(self) -> Kernel:
         f, tiling, window, count = self.f, self.tiling, self.window, len(self.starts)
         row_bytes, output_row = self.width * self.channels, window.output[1] * self.channels
+        slabs, blank = f.keep(self.slabs), f.keep(bytes([self.padding % 256]) * row_bytes)
         self._pad_scratch()
         for image in f.range(0, self.batch):
             source = f.inputs[0] + image * (self.height * row_bytes)
             target = f.output + image * (window.output[0] * output_row)
             for row in f.tiles(f.begin, f.end, tiling.rows):
-                fours = [[self._row(source, row, k) for k in four] for four in tiling.input_rows]
+                top = row * window.stride[0] - window.padding[0]
+                fours = [
+                    [row_or(blank, source, top + k, self.height, row_bytes) for k in four]
+                    for four in tiling.input_rows
+                ]
                 for slab in f.blocks(count):
                     first = (
                         f.index(slab * tiling.slab).call("smin", self.channels - tiling.slab)
@@ -202,27 +208,22 @@ class _Depthwise:
                     for k, four in enumerate(fours):
                         scratch = f.scratch + (k * self.scratch_row + self.left * tiling.pitch * 4)
                         self._interleave([pointer + first for pointer in four], scratch)
-                    constants = f.constants + slab * self.slabs.shape[1]
+                    constants = slabs + slab * self.slabs.shape[1]
                     start = target + row * output_row + first
                     for column in f.tiles(0, window.output[1], tiling.columns):
                         scratch = f.scratch + column * (window.stride[1] * tiling.pitch * 4)
                         self._tile(constants, scratch, start + column * self.channels)
 
-        def reads(begin: int, end: int) -> tuple[int, int]:
-            ends = np.array([begin * window.stride[0], window.span(0, end)]) - window.padding[0]
-            first, last = ends.clip(0, self.height).tolist()
-            return first * row_bytes, last * row_bytes
-
         return Kernel(
             f"depthwise {window.size[0]}x{window.size[1]}",
             f,
             window.output[0],
-            tiling.cost * self.batch,
+            tiling.cost * self.batch
+            + self.finish.cost * window.output[0] * output_row * self.batch,
             tiling.rows,
             count,
-            self.slabs.tobytes() + bytes([self.padding % 256]) * (row_bytes + OVERREAD),
             len(tiling.input_rows) * self.scratch_row + OVERREAD,
-            reads if self.batch == 1 else None,
+            under_window(window, row_bytes, self.height) if self.batch == 1 else None,
         )
 
     def _pad_scratch(self) -> None:
@@ -233,11 +234,6 @@ class _Depthwise:
                 for position in f.range(0, count * pixel, width):
                     target = f.scratch + (k * self.scratch_row + column * pixel) + position
                     target.store(f.constant(self.padding, "i8", width))
-
-    def _row(self, source: Var, output_row: Index, below: int) -> Var:
-        row = self.f.index(output_row * self.window.stride[0] + (below - self.window.padding[0]))
-        inside = source + row * (self.width * self.channels)
-        return row.compare("ult", self.height).select(inside, self.f.constants + self.slabs.size)
 
     def _interleave(self, rows: list[Var], scratch: Var) -> None:
         isa, f, tiling = self.isa, self.f, self.tiling
@@ -260,7 +256,7 @@ class _Depthwise:
         isa, tiling, count = self.isa, self.tiling, len(self.tiling.vectors)
         results: dict[int, Var] = {}
         for first, offset in self.fields.items():
-            fields = [constants + (offset + k * isa.width) for k in range(len(self.scaler.fields))]
+            fields = [constants + (offset + k * isa.width) for k in range(len(self.finish.fields))]
             users = [k for k, vector in enumerate(tiling.vectors) if vector.channel == first]
             totals = [[fields[0].load("i32", isa.lanes)] * len(users)] * tiling.rows
             loaded: dict[int, Quads] = {}
@@ -274,5 +270,5 @@ class _Depthwise:
                 totals[row] = isa.dot(totals[row], [(loaded[at], weights) for at in places])
             scaling = [field.load("i32", isa.lanes) for field in fields[1:]]
             for row, (position, k) in product(range(tiling.rows), enumerate(users)):
-                results[row * count + k] = self.scaler.scale(totals[row][position], scaling)
-        store_spans(target, tiling.spans, [results[k] for k in sorted(results)], self.scaler.narrow)
+                results[row * count + k] = self.finish.scale(totals[row][position], scaling)
+        self.finish.store(target, tiling.spans, [results[k] for k in sorted(results)])

@@ -15,6 +15,7 @@ from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Var
 from edgeq.runtime.native.isa.base import Isa
 from edgeq.runtime.native.isa.scaling import Sums
+from edgeq.runtime.native.kernels.finish import byte_table, held_entries
 from edgeq.runtime.native.kernels.kernel import Call, Kernel, in_step
 
 _MOST_EXCEPTIONS = 6
@@ -49,34 +50,24 @@ class _Walk:
             result = function(*(source.load(element, width) for source in sources))
             target.store(result.part(0, self.grain))
 
-    def kernel(self, name: str, cost: float, constants: bytes = b"") -> Kernel:
+    def kernel(self, name: str, cost: float) -> Kernel:
         """`cost` is for one round."""
         size = self.step.output.size
         reads = None if self.periods[0] else in_step(self.step.inputs[0].dtype.itemsize)
-        return Kernel(
-            name, self.f, size, cost * size / self.grain, self.grain, 1, constants, reads=reads
-        )
+        return Kernel(name, self.f, size, cost * size / self.grain, self.grain, reads=reads)
 
 
 def held_table(isa: Isa, step: Step, lookup: Lookup) -> Array:
-    """The table from held bytes to held bytes, or to its own wider type."""
-    flips = [np.arange(256) ^ (isa.offset(value.dtype) % 256) for value in step.inputs]
-    table = lookup.table[np.ix_(*flips)]
-    return isa.hold(table) if step.output.is_byte else table
+    return held_entries(isa, lookup.table, [value.dtype for value in step.inputs])
 
 
 def table(isa: Isa, step: Step, lookup: Lookup) -> Kernel:
     entries = held_table(isa, step, lookup)
     if not step.output.is_byte:
         return _dequantize(isa, step, entries) or _one_by_one(step, entries, (None,))
-    walk, flips = _Walk(step, isa.width), entries.view(np.uint8) ^ np.arange(256)
-    if (flips == flips[0]).all():
-        walk.map(isa.width, lambda x: x ^ int(flips[0]))
-        return walk.kernel("flip", 1)
-    if find := isa.lookup(walk.f.constants):
-        walk.map(isa.width, find)
-        return walk.kernel("table", 64 / isa.lanes, entries.tobytes())
-    return _one_by_one(step, entries, (None,))
+    walk, found = _Walk(step, isa.width), byte_table(isa, entries)
+    walk.map(isa.width, found.load(walk.f.keep(found.data)))
+    return walk.kernel("table" if found.data else "flip", found.cost + 1)
 
 
 def _dequantize(isa: Isa, step: Step, entries: Array) -> Kernel | None:
@@ -97,12 +88,13 @@ def _every_held(isa: Isa) -> Array:
 
 def _one_by_one(step: Step, entries: Array, periods: tuple[int | None, ...]) -> Kernel:
     walk, size = _Walk(step, 8, periods), entries.itemsize
+    kept = walk.f.keep(entries)
     for sources, target in walk.places():
         for k in range(walk.grain):
             bytes_ = [(source + k).load("i8").convert("zext", "i64") for source in sources]
             index = bytes_[0] if len(bytes_) == 1 else bytes_[0] << 8 | bytes_[1]
-            (target + k * size).store((walk.f.constants + index * size).load(f"i{8 * size}"))
-    return walk.kernel("scalar table", 12, entries.tobytes())
+            (target + k * size).store((kept + index * size).load(f"i{8 * size}"))
+    return walk.kernel("scalar table", 12)
 
 
 def pair(isa: Isa, step: Step, repeating: Repeating) -> Kernel:

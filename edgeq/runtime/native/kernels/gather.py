@@ -73,16 +73,14 @@ def _copy(isa: Isa, step: Step, sources: Array, offsets: Array, begins: Array) -
     kinds = sources[begins].astype(np.int64) << 16 | np.diff(begins, append=total)
     if len(np.unique(kinds)) > _MOST_LOOPS + len(step.inputs):
         begins, kinds = np.arange(total), sources.astype(np.int64) << 16 | 1
-    tables, used = [], 0
     for kind in np.unique(kinds).tolist():
         runs, source, length = begins[kinds == kind], f.inputs[kind >> 16], (kind & 0xFFFF) * size
-        tables.append(np.stack([offsets[runs], runs], axis=1).astype(np.uint32) * size)
+        table = f.keep(np.stack([offsets[runs], runs], axis=1).astype(np.uint32) * size)
         first, end = ((part * len(runs)).op("udiv", _PARTS) for part in (f.begin, f.end))
         for _ in f.when(first.compare("slt", end)):
             for run in f.range(first, end):
-                entry = f.constants + used + run * 8
+                entry = table + run * 8
                 read, written = ((entry + k).load("i32").convert("zext", "i64") for k in (0, 4))
                 copy_run(isa, source + read, f.output + written, length)
-        used += tables[-1].nbytes
     cost = 2 * len(begins) + total * size / isa.width
-    return Kernel("copy", f, _PARTS, cost, constants=b"".join(table.tobytes() for table in tables))
+    return Kernel("copy", f, _PARTS, cost)

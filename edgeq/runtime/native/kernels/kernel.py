@@ -31,9 +31,21 @@ class Call(Function):
         self.begin, self.end = field(Field.BEGIN, "i64"), field(Field.END, "i64")
         self.first_block = field(Field.FIRST_BLOCK, "i64")
         self.end_block = field(Field.END_BLOCK, "i64")
-        self.output, self.constants = field(Field.OUTPUT, "ptr"), field(Field.CONSTANTS, "ptr")
-        self.scratch = field(Field.SCRATCH, "ptr")
+        self.output, self.scratch = field(Field.OUTPUT, "ptr"), field(Field.SCRATCH, "ptr")
         self.inputs = [field(Field.INPUTS + k, "ptr") for k in range(inputs)]
+        self.constants, self._kept = b"", field(Field.CONSTANTS, "ptr")
+
+    def keep(self, data: bytes | Array) -> Var:
+        """Adds to the kernel's constants, and returns where they will be."""
+        start = round_up(len(self.constants), ALIGNMENT)
+        self.constants = self.constants.ljust(start, b"\0")
+        self.constants += data if isinstance(data, bytes) else data.tobytes()
+        return self._kept + start
+
+    def input(self, position: Var | int) -> Var:
+        if isinstance(position, int):
+            return self.inputs[position]
+        return (self.parameters[0] + (position + Field.INPUTS) * 8).load("ptr")
 
     def blocks(self, count: int) -> Iterator[Var | int]:
         return self.range(self.first_block, self.end_block) if count > 1 else iter([0])
@@ -49,7 +61,6 @@ class Kernel:
     cost: float  # rough cycles for all rows
     grain: int = 1
     blocks: int = 1  # groups of channels, which calls can also divide among them
-    constants: bytes = b""
     scratch: int = 0
     # The bytes of the first input that a range of rows needs, where both are contiguous.
     reads: Callable[[int, int], tuple[int, int]] | None = None
@@ -60,12 +71,23 @@ def in_step(row_bytes: int) -> Callable[[int, int], tuple[int, int]]:
     return lambda begin, end: (begin * row_bytes, end * row_bytes)
 
 
-def under_window(window: Window, row_bytes: int) -> Callable[[int, int], tuple[int, int]]:
-    """`reads`, for a window over an input that is already padded."""
-    return lambda begin, end: (
-        begin * window.stride[0] * row_bytes,
-        window.span(0, end) * row_bytes,
-    )
+def under_window(
+    window: Window, row_bytes: int, height: int
+) -> Callable[[int, int], tuple[int, int]]:
+    """`reads`, for a window over an image of this height."""
+
+    def reads(begin: int, end: int) -> tuple[int, int]:
+        ends = (begin * window.stride[0], window.span(0, end))
+        first, last = (min(max(row - window.padding[0], 0), height) for row in ends)
+        return first * row_bytes, last * row_bytes
+
+    return reads
+
+
+def row_or(blank: Var, image: Var, row: Var | int, height: int, row_bytes: int) -> Var:
+    """A row of the image, or `blank` for one of its padding."""
+    row = image.function.index(row)
+    return row.compare("ult", height).select(image + row * row_bytes, blank)
 
 
 def ceil_div(a: int, b: int) -> int:

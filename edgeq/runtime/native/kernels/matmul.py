@@ -18,7 +18,8 @@ from edgeq.runtime.native.ir import Index, Var
 from edgeq.runtime.native.isa.base import Isa
 from edgeq.runtime.native.isa.scaling import Sums
 from edgeq.runtime.native.kernels.conv import Geometry, best_tile
-from edgeq.runtime.native.kernels.kernel import Call, Kernel, round_up, store_spans
+from edgeq.runtime.native.kernels.finish import Finish
+from edgeq.runtime.native.kernels.kernel import Call, Kernel, round_up
 
 
 def matmul(isa: Isa, step: Step, primitive: MatMul) -> Kernel:
@@ -34,14 +35,14 @@ class _Product:
         self.shape = Geometry(Window((1, 1), (self.rows, 1)), 1, self.depth, self.columns, 1)
         self.cost, self.tile = best_tile(isa, self.shape)
         self.starts = self.shape.block_starts(self.tile.vectors * isa.lanes)
-        self.vector_bytes = isa.width * isa.weight_bytes
 
         # `dot` wants b signed, whichever way bytes are held.
         self.a_zero = primitive.zero_points[0] + isa.offset(a.dtype)
         self.b_zero = primitive.zero_points[1] - np.iinfo(b.dtype).min - 128
         self.to_signed = 0 if isa.byte == np.int8 else -128
         reach = self.depth * 255 * 255
-        self.scaler = isa.scaler(Sums.of(isa, primitive.requantize, primitive.bias, -reach, reach))
+        sums = Sums.of(isa, primitive.requantize, primitive.bias, -reach, reach)
+        self.finish = Finish(isa, self.f, primitive.requantize, sums)
 
         # The scratch holds a term for each row, then a start for each column, then the block.
         self.starts_at = round_up(4 * self.rows, 64)
@@ -51,7 +52,8 @@ class _Product:
         f, isa, tile = self.f, self.isa, self.tile
         width = tile.vectors * isa.lanes
         channels = np.minimum(np.add.outer(self.starts, np.arange(width)), self.columns - 1)
-        fields = np.ascontiguousarray(np.moveaxis(self.scaler.fields[:, channels], 0, 1))
+        fields = np.ascontiguousarray(np.moveaxis(self.finish.fields[:, channels], 0, 1))
+        kept = f.keep(fields)
         for matrix in f.range(0, self.batch):
             a = f.inputs[0] + matrix * (self.rows * self.depth)
             b = f.inputs[1] + matrix * (self.depth * self.columns)
@@ -59,16 +61,14 @@ class _Product:
             self._row_terms(a)
             for block in f.blocks(len(self.starts)):
                 first = f.index(block * width).call("smin", self.starts[-1])
-                constants = f.constants + block * fields[0].nbytes
+                constants = kept + block * fields[0].nbytes
                 self._pack(b + first, constants)
                 for row in f.tiles(f.begin, f.end, tile.rows):
                     self._tile(a, row, constants, target + row * self.columns + first)
         packing = len(self.starts) * self.depth * tile.vectors
-        scratch = self.block_at + self.shape.quads * tile.vectors * self.vector_bytes
+        scratch = self.block_at + self.shape.quads * tile.vectors * isa.vector_bytes
         cost = self.batch * (self.cost + packing)
-        return Kernel(
-            "matmul", f, self.rows, cost, tile.rows, len(self.starts), fields.tobytes(), scratch
-        )
+        return Kernel("matmul", f, self.rows, cost, tile.rows, len(self.starts), scratch)
 
     def _row_terms(self, a: Var) -> None:
         f, lanes = self.f, self.isa.lanes
@@ -98,7 +98,7 @@ class _Product:
                 total[0] += sum(row.convert("sext", "i32") for row in rows)
                 rows += [rows[0].like(0)] * (4 - count)
                 quads = rows[0].join(rows[1]).shuffle(order, rows[2].join(rows[3]))
-                place = start * (vectors * self.vector_bytes // 4) + vector * self.vector_bytes
+                place = start * (vectors * isa.vector_bytes // 4) + vector * isa.vector_bytes
                 packed = quads.convert("sext", f"i{8 * isa.weight_bytes}")
                 (f.scratch + self.block_at + place).store(packed)
             bias = (constants + vector * isa.width).load("i32", isa.lanes)
@@ -118,15 +118,15 @@ class _Product:
             sources = [a + (row + r) * self.depth + first * 4 for r in range(tile.rows)]
             for quad in range(count):
                 block = (
-                    f.scratch + self.block_at + (first + quad) * (len(starts) * self.vector_bytes)
+                    f.scratch + self.block_at + (first + quad) * (len(starts) * isa.vector_bytes)
                 )
                 x = [isa.broadcast(source, quad) for source in sources]
-                w = [isa.load_weights(block + v * self.vector_bytes) for v in range(tile.vectors)]
+                w = [isa.load_weights(block + v * isa.vector_bytes) for v in range(tile.vectors)]
                 totals[:] = isa.dot_any(totals, [(x[r], w[v]) for r, v in places])
         size = tile.vectors * isa.width
-        fields = [list(vectors(constants + k * size)) for k in range(1, len(self.scaler.fields))]
+        fields = [list(vectors(constants + k * size)) for k in range(1, len(self.finish.fields))]
         scaled = [
-            self.scaler.scale(total, [field[v] for field in fields])
+            self.finish.scale(total, [field[v] for field in fields])
             for total, (_, v) in zip(totals, places, strict=True)
         ]
-        store_spans(target, self.shape.spans(tile, isa.lanes), scaled, self.scaler.narrow)
+        self.finish.store(target, self.shape.spans(tile, isa.lanes), scaled)

@@ -69,14 +69,12 @@ class _Walk:
             target, spans, [total.part(span.offset, self.isa.lanes) for span in spans], narrow
         )
 
-    def kernel(self, name: str, constants: bytes = b"") -> Kernel:
+    def kernel(self, name: str) -> Kernel:
         window, row_bytes = self.window, self.width * self.channels
 
         cost = self.batch * prod(window.output) * self.blocks * (2 * prod(window.size) + 4)
-        streamed = under_window(window, row_bytes) if self.batch == 1 else None
-        return Kernel(
-            name, self.f, window.output[0], cost, 1, self.blocks, constants, reads=streamed
-        )
+        streamed = under_window(window, row_bytes, self.height) if self.batch == 1 else None
+        return Kernel(name, self.f, window.output[0], cost, 1, self.blocks, reads=streamed)
 
 
 def max_pool(isa: Isa, step: Step, pool: MaxPool) -> Kernel:
@@ -97,13 +95,14 @@ def average_pool(isa: Isa, step: Step, pool: AveragePool) -> Kernel:
     def narrow(vectors: Sequence[Var]) -> Var:
         return isa.clamp(isa.narrow(vectors), pool.low + offset, pool.high + offset)
 
+    counts = walk.f.keep(pool.counts.astype(np.int32))
     for pixel, source, target in walk.places():
-        count = (walk.f.constants + pixel * 4).load("i32").splat(walk.lanes)
+        count = (counts + pixel * 4).load("i32").splat(walk.lanes)
         total = walk.total(source) - offset * taps
         total += total.compare("slt", 0).select(0 - (count >> 1), count >> 1)
         mean = total.convert("sitofp", real).op("div", count.convert("sitofp", real))
         walk.store(target, mean.convert("fptosi", "i32") + offset, narrow)
-    return walk.kernel("average pool", pool.counts.astype(np.int32).tobytes())
+    return walk.kernel("average pool")
 
 
 def sum_pool(isa: Isa, step: Step, pool: SumPool) -> Kernel:

@@ -26,9 +26,10 @@ def bilinear(isa: Isa, step: Step, resize: Bilinear) -> Kernel:
     batch, height, width, channels = step.inputs[0].shape
     _, rows, columns, _ = step.output.shape
     row_bytes, in_floats = width * channels, resize.rows.share.dtype.kind == "f"
+    entries = f.keep(_table(resize.rows, row_bytes) + _table(resize.columns, channels))
 
     def entry(number: Index) -> tuple[Var, Var, Var]:
-        at = f.constants + number * 12
+        at = entries + number * 12
         return at.load_index(), (at + 4).load_index(), (at + 8).load("i32").splat(isa.lanes)
 
     for image in f.range(0, batch):
@@ -58,7 +59,6 @@ def bilinear(isa: Isa, step: Step, resize: Bilinear) -> Kernel:
         f,
         rows,
         batch * rows * columns * (2 * ceil_div(channels, isa.lanes) + 2),
-        constants=_table(resize.rows, row_bytes) + _table(resize.columns, channels),
         scratch=4 * row_bytes + 2 * OVERREAD,
         reads=reads if batch == 1 else None,
     )

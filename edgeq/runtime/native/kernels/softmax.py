@@ -12,6 +12,7 @@ from edgeq.runtime.native.kernels.kernel import Call, Kernel, ceil_div, in_step
 
 def softmax(isa: Isa, step: Step, primitive: Softmax) -> Kernel:
     f, count = Call(), step.output.shape[-1]
+    table = f.keep(primitive.exponentials.astype(np.int32))
     for row in f.range(f.begin, f.end):
         source, target = f.inputs[0] + row * count, f.output + row * count
         largest = isa.widen(_largest(isa, source, count), "i64")
@@ -19,7 +20,7 @@ def softmax(isa: Isa, step: Step, primitive: Softmax) -> Kernel:
         for start, some in f.chunks(count, 4, total):
             for k in (start + k for k in range(some)):
                 distance = largest - isa.widen((source + k).load("i8"), "i64")
-                term = (f.constants + distance * 4).load("i32")
+                term = (table + distance * 4).load("i32")
                 (f.scratch + k * 4).store(term)
                 total[0] += (term.convert("zext", "i64") + (1 << 11)) >> 12
         scale, bits = _reciprocal(total[0])
@@ -32,10 +33,8 @@ def softmax(isa: Isa, step: Step, primitive: Softmax) -> Kernel:
             shares = (terms * scale + half.splat(lanes)).op("lshr", shift.splat(lanes))
             levels = shares.convert("trunc", "i32").call("umin", 255).convert("trunc", "i8")
             (target + start).store(levels ^ np.iinfo(isa.byte).min)
-    rows, table = step.output.size // count, primitive.exponentials.astype(np.int32).tobytes()
-    return Kernel(
-        "softmax", f, rows, rows * (3 * count + 60), 1, 1, table, 4 * count, in_step(count)
-    )
+    rows = step.output.size // count
+    return Kernel("softmax", f, rows, rows * (3 * count + 60), 1, 1, 4 * count, in_step(count))
 
 
 def _largest(isa: Isa, source: Var, count: int) -> Var:
