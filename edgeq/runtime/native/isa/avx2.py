@@ -1,12 +1,12 @@
 """AVX2. Its 8-bit multiply saturates, so quads are split into two pairs of 16-bit values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
 from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Var
-from edgeq.runtime.native.isa.base import Quads
+from edgeq.runtime.native.isa.base import Product, Quads
 from edgeq.runtime.native.isa.scaling import Scaler, Sums, WideScaler
 from edgeq.runtime.native.isa.words import Broadcast
 from edgeq.runtime.native.isa.x86 import X86
@@ -40,13 +40,10 @@ class Avx2(X86):
     def broadcast(self, pointer: Var, quad: int) -> Quads:
         return _split((pointer + 4 * quad).load("i32").splat(8).view("i16"))
 
-    def dot(self, accumulators: Sequence[Var], pairs: Sequence[tuple[Quads, Quads]]) -> list[Var]:
-        results = []
-        for total, (x, weights) in zip(accumulators, pairs, strict=True):
+    def dot(self, totals: list[Var], products: Iterable[Product]) -> None:
+        for k, x, weights in products:
             for halves in zip(x, weights, strict=True):
-                total += total.function.call("x86.avx2.pmadd.wd", "i32", 8, *halves)
-            results.append(total)
-        return results
+                totals[k] += x[0].function.call("x86.avx2.pmadd.wd", "i32", 8, *halves)
 
     def scaler(self, sums: Sums) -> Scaler:
         return WideScaler(self, sums)

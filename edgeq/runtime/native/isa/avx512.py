@@ -1,10 +1,10 @@
 """AVX-512 with VNNI, whose vpdpbusd is `dot` itself."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Var
-from edgeq.runtime.native.isa.base import Quads, Table
+from edgeq.runtime.native.isa.base import Product, Quads, Table
 from edgeq.runtime.native.isa.float_scaler import FloatScaler
 from edgeq.runtime.native.isa.scaling import Scaler, Sums, WideScaler
 from edgeq.runtime.native.isa.words import Broadcast
@@ -29,11 +29,9 @@ class Avx512(X86):
     def broadcast(self, pointer: Var, quad: int) -> Quads:
         return ((pointer + 4 * quad).load("i32").splat(16).view("i8"),)
 
-    def dot(self, accumulators: Sequence[Var], pairs: Sequence[tuple[Quads, Quads]]) -> list[Var]:
-        return [
-            total.call("x86.avx512.vpdpbusd.512", *x, *weights)
-            for total, (x, weights) in zip(accumulators, pairs, strict=True)
-        ]
+    def dot(self, totals: list[Var], products: Iterable[Product]) -> None:
+        for k, x, weights in products:
+            totals[k] = totals[k].call("x86.avx512.vpdpbusd.512", *x, *weights)
 
     def scaler(self, sums: Sums) -> Scaler:
         return FloatScaler.proven(self, sums) or WideScaler(self, sums)

@@ -5,7 +5,7 @@ accumulator the products of that lane's quads of activations and of weights.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from edgeq.runtime.native.isa.scaling import Scaler, Sums
 from edgeq.runtime.native.isa.words import Words
 
 Quads = tuple[Var, ...]  # a vector of quads, in whatever form `dot` wants
+Product = tuple[int, Quads, Quads]  # which total it is for, the activations and the weights
 
 
 class Table(NamedTuple):
@@ -113,14 +114,12 @@ class Isa(ABC):
         ]
 
     @abstractmethod
-    def dot(self, accumulators: Sequence[Var], pairs: Sequence[tuple[Quads, Quads]]) -> list[Var]:
-        """One pair of activations and weights for each; a few at once, to space out their steps."""
+    def dot(self, totals: list[Var], products: Iterable[Product]) -> None:
+        """Adds to the totals. Give as many as can be at once, and lazily, to order their steps."""
 
-    def dot_any(
-        self, accumulators: Sequence[Var], pairs: Sequence[tuple[Quads, Quads]]
-    ) -> list[Var]:
+    def dot_any(self, totals: list[Var], products: Iterable[Product]) -> None:
         """`dot` for weights that are not known until run time, so may be any int8."""
-        return self.dot(accumulators, pairs)
+        self.dot(totals, products)
 
     @abstractmethod
     def scaler(self, sums: Sums) -> Scaler:

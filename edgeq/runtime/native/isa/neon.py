@@ -5,15 +5,20 @@ lower half and the last two in its upper half. Two products share 16 bits, which
 as a weight.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 
 from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Var
 from edgeq.runtime.native.isa.arm import Arm
-from edgeq.runtime.native.isa.base import Quads
+from edgeq.runtime.native.isa.base import Product, Quads
 from edgeq.runtime.native.isa.words import ByLane, Paired, Words
+
+_T = TypeVar("_T")
 
 
 class Neon(Arm):
@@ -38,7 +43,7 @@ class Neon(Arm):
         for quad in range(count - count % 4):
             if not quad % 4:
                 pairs = (pointer + 4 * quad).load("i16", 8)
-            yield _halves(pairs.shuffle(np.arange(8) ^ quad % 4).view("i8").opaque())
+            yield _halves(pairs.shuffle(np.arange(8) ^ quad % 4).view("i8"))
         for quad in range(count - count % 4, count):
             yield self.broadcast(pointer, quad)
 
@@ -70,38 +75,46 @@ class Neon(Arm):
         second = second.opaque()  # or LLVM makes it half as wide, and smlal2 cannot read it
         return first.part(0, 8), second.part(8, 8)
 
-    def dot(self, accumulators: Sequence[Var], pairs: Sequence[tuple[Quads, Quads]]) -> list[Var]:
-        f = accumulators[0].function
-        products = [f.call("aarch64.neon.smull", "i16", 8, x[0], w[0]) for x, w in pairs]
-        products = [
-            first + f.call("aarch64.neon.smull", "i16", 8, x[1], w[1])
-            for first, (x, w) in zip(products, pairs, strict=True)
-        ]
-        return [
-            total + f.call("aarch64.neon.saddlp", "i32", 4, product)
-            for total, product in zip(accumulators, products, strict=True)
-        ]
+    def dot(self, totals: list[Var], products: Iterable[Product]) -> None:
+        """Each of a product's three steps comes two products after the one before."""
+        firsts = ((k, _long(x[0], w[0]), x[1], w[1]) for k, x, w in products)
+        seconds = ((k, first + _long(x, w)) for k, first, x, w in _ahead(firsts))
+        for k, pairs in _ahead(seconds):
+            totals[k] += _widened(pairs)
 
-    def dot_any(
-        self, accumulators: Sequence[Var], pairs: Sequence[tuple[Quads, Quads]]
-    ) -> list[Var]:
-        f, totals = accumulators[0].function, list(accumulators)
-        for k, (x, weights) in enumerate(pairs):
+    def dot_any(self, totals: list[Var], products: Iterable[Product]) -> None:
+        for k, x, weights in products:
             for halves in zip(x, weights, strict=True):
-                product = f.call("aarch64.neon.smull", "i16", 8, *halves)
-                totals[k] += f.call("aarch64.neon.saddlp", "i32", 4, product)
-        return totals
+                totals[k] += _widened(_long(*halves))
 
 
 class NeonA72(Neon):
     """The same instructions, tuned for a core that multiplies on only one of its two pipes."""
 
+    cpu = "cortex-a72"
     words, step_cost = (Paired(), ByLane(load_cost=0.1)), 0.6
     dot_cost, load_cost, scale_cost, table_cost = 2.0, 0.25, 4.0, 20.0
     cache_bytes, miss_costs = (32 << 10, 1 << 20), (4 / 64, 29 / 64)
 
     def factor(self, constant: Var) -> Var:
         return constant
+
+
+def _ahead(items: Iterator[_T]) -> Iterator[_T]:
+    """The same items, each made two turns before it is given."""
+    waiting = deque(islice(items, 2))
+    for item in items:
+        waiting.append(item)
+        yield waiting.popleft()
+    yield from waiting
+
+
+def _long(a: Var, b: Var) -> Var:
+    return a.function.call("aarch64.neon.smull", "i16", 8, a, b)
+
+
+def _widened(pairs: Var) -> Var:
+    return pairs.function.call("aarch64.neon.saddlp", "i32", 4, pairs)
 
 
 def _halves(quads: Var) -> Quads:

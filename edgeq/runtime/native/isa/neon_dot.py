@@ -1,10 +1,10 @@
 """NEON with the dot product (Cortex-A76: Pi 5). sdot can take its quad from a register's lane."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from edgeq.runtime.native.ir import Var
 from edgeq.runtime.native.isa.arm import Arm
-from edgeq.runtime.native.isa.base import Quads
+from edgeq.runtime.native.isa.base import Product, Quads
 
 
 class NeonDot(Arm):
@@ -22,8 +22,6 @@ class NeonDot(Arm):
         four = (pointer + quad // 4 * 16).load("i32", 4)
         return (four.shuffle([quad % 4] * 4).view("i8"),)
 
-    def dot(self, accumulators: Sequence[Var], pairs: Sequence[tuple[Quads, Quads]]) -> list[Var]:
-        return [
-            total.call("aarch64.neon.sdot", *weights, *x)
-            for total, (x, weights) in zip(accumulators, pairs, strict=True)
-        ]
+    def dot(self, totals: list[Var], products: Iterable[Product]) -> None:
+        for k, x, weights in products:
+            totals[k] = totals[k].call("aarch64.neon.sdot", *weights, *x)

@@ -18,7 +18,7 @@ from edgeq.lowering.program import Step
 from edgeq.lowering.windows import Conv, Window
 from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Index, Var
-from edgeq.runtime.native.isa.base import Isa, Quads
+from edgeq.runtime.native.isa.base import Isa, Product, Quads
 from edgeq.runtime.native.kernels.finish import Finish
 from edgeq.runtime.native.kernels.kernel import (
     Call,
@@ -303,18 +303,18 @@ class _Convolution:
         order = list(product(range(tile.pixels), range(vectors)))
         if isa.holds_pixels(tile.pixels, vectors):
             order.sort(key=lambda place: place[1])
-        for quad in range(count):
-            base = quad * len(order) % len(totals)
-            x: dict[int, Quads] = {}
-            w: dict[int, Quads] = {}
-            for start in range(0, len(order), 4):
-                some = order[start : start + 4]
-                for p, v in some:
-                    x[p] = x.get(p) or next(pixels[p])
-                    w[v] = w.get(v) or isa.load_weights(
-                        weights + (quad * vectors + v) * isa.vector_bytes
+
+        def products() -> Iterator[Product]:
+            for quad in range(count):
+                base = quad * len(order) % len(totals)
+                x: dict[int, Quads] = {}
+                w: dict[int, Quads] = {}
+                for p, v in order:
+                    at = (quad * vectors + v) * isa.vector_bytes
+                    x[p], w[v] = (
+                        x.get(p) or next(pixels[p]),
+                        w.get(v) or isa.load_weights(weights + at),
                     )
-                slots = [base + p * vectors + v for p, v in some]
-                results = isa.dot([totals[k] for k in slots], [(x[p], w[v]) for p, v in some])
-                for k, result in zip(slots, results, strict=True):
-                    totals[k] = result
+                    yield base + p * vectors + v, x[p], w[v]
+
+        isa.dot(totals, products())

@@ -6,6 +6,7 @@ and the same quads serve two output rows with their weights one byte apart. Scra
 horizontal padding built in; rows of padding are read from a constant.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
@@ -17,7 +18,7 @@ from edgeq.lowering.program import Step
 from edgeq.lowering.windows import Conv, Window
 from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Index, Var
-from edgeq.runtime.native.isa.base import Isa, Quads
+from edgeq.runtime.native.isa.base import Isa, Product, Quads
 from edgeq.runtime.native.kernels.finish import Finish
 from edgeq.runtime.native.kernels.kernel import (
     OVERREAD,
@@ -258,17 +259,28 @@ class _Depthwise:
         for first, offset in self.fields.items():
             fields = [constants + (offset + k * isa.width) for k in range(len(self.finish.fields))]
             users = [k for k, vector in enumerate(tiling.vectors) if vector.channel == first]
-            totals = [[fields[0].load("i32", isa.lanes)] * len(users)] * tiling.rows
-            loaded: dict[int, Quads] = {}
-            for four, column, row, place in self.weights[first]:
-                weights, tap = isa.load_weights(constants + place), column * self.window.dilation[1]
-                places = [
-                    four * self.scratch_row + 4 * (tiling.vectors[k].position + tap * tiling.pitch)
-                    for k in users
-                ]
-                loaded |= {at: isa.load_quads(scratch + at) for at in places if at not in loaded}
-                totals[row] = isa.dot(totals[row], [(loaded[at], weights) for at in places])
+            totals = [fields[0].load("i32", isa.lanes)] * (len(users) * tiling.rows)
+            positions = [tiling.vectors[k].position for k in users]
+            isa.dot(totals, self._products(self.weights[first], positions, constants, scratch))
             scaling = [field.load("i32", isa.lanes) for field in fields[1:]]
-            for row, (position, k) in product(range(tiling.rows), enumerate(users)):
-                results[row * count + k] = self.finish.scale(totals[row][position], scaling)
+            for total, (row, k) in zip(totals, product(range(tiling.rows), users), strict=True):
+                results[row * count + k] = self.finish.scale(total, scaling)
         self.finish.store(target, tiling.spans, [results[k] for k in sorted(results)])
+
+    def _products(
+        self,
+        taps: list[tuple[int, int, int, int]],
+        positions: list[int],
+        constants: Var,
+        scratch: Var,
+    ) -> Iterator[Product]:
+        loaded: dict[int, Quads] = {}
+        for four, column, row, place in taps:
+            weights, across = (
+                self.isa.load_weights(constants + place),
+                column * self.window.dilation[1],
+            )
+            for k, position in enumerate(positions, row * len(positions)):
+                at = four * self.scratch_row + 4 * (position + across * self.tiling.pitch)
+                loaded[at] = loaded.get(at) or self.isa.load_quads(scratch + at)
+                yield k, loaded[at], weights

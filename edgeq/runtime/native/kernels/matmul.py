@@ -122,7 +122,7 @@ class _Product:
                 )
                 x = [isa.broadcast(source, quad) for source in sources]
                 w = [isa.load_weights(block + v * isa.vector_bytes) for v in range(tile.vectors)]
-                totals[:] = isa.dot_any(totals, [(x[r], w[v]) for r, v in places])
+                isa.dot_any(totals, ((k, x[r], w[v]) for k, (r, v) in enumerate(places)))
         size = tile.vectors * isa.width
         fields = [list(vectors(constants + k * size)) for k in range(1, len(self.finish.fields))]
         scaled = [
