@@ -28,29 +28,30 @@ def product(site: Site, a: Value, b: Value, bias: Array | None = None) -> Value:
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:
         site.invalid(problem)
-    if prod(b.shape[:-2]) == 1:  # one matrix serves every row
-        left, right = site.reshape(a, (1, a.size // depth, depth)), _stacked(site, b, ())
-    else:
-        left, right = _stacked(site, a, batch), _stacked(site, b, batch)
+    # An axis along which one side only repeats makes more rows, or more columns, of the other.
+    a, b = (site.reshape(x, (1,) * (len(batch) + 2 - len(x.shape)) + x.shape) for x in (a, b))
+    places, last = range(len(batch)), len(batch)
+    both = [k for k in places if a.shape[k] == b.shape[k]]
+    down = [k for k in places if k not in both and b.shape[k] == 1]
+    across = [k for k in places if k not in both + down]
+    matrices = prod(batch[k] for k in both)
+    left = site.transpose(a, (*both, *down, *across, last, last + 1))
+    right = site.transpose(b, (*both, *down, last, *across, last + 1))
+    left = site.reshape(left, (matrices, a.size // matrices // depth, depth))
+    right = site.reshape(right, (matrices, depth, b.size // matrices // depth))
     (a_scale, a_zero), (b_scale, b_zero) = site.scale(site.tensor(0)), site.scale(site.tensor(1))
     requantize = site.requantize(float(a_scale * b_scale) / float(site.scale(site.result)[0]))
-    bias = np.zeros(columns, np.int64) if bias is None else bias
+    bias = np.resize(np.int64(0) if bias is None else bias, right.shape[2])
     primitive = MatMul((a_zero, b_zero), bias, requantize)
-    y = site.emit(primitive, [left, right], (*left.shape[:2], columns), requantize.dtype)
-    return site.reshape(y, (*batch, rows, columns))
+    y = site.emit(primitive, [left, right], (*left.shape[:2], right.shape[2]), requantize.dtype)
+    order, shape = [*both, *down, last, *across, last + 1], (*batch, rows, columns)
+    y = site.reshape(y, tuple(shape[k] for k in order))
+    return site.transpose(y, np.argsort(order).tolist())
 
 
 def _turned(site: Site, x: Value) -> Value:
     *batch, rows, columns = range(len(x.shape))
     return site.transpose(x, (*batch, columns, rows))
-
-
-def _stacked(site: Site, x: Value, batch: Shape) -> Value:
-    """As [matrix, row, column], with a matrix for each place in the batch."""
-    shape = (*batch, *x.shape[-2:])
-    if prod(shape) != x.size:
-        x = site.emit(Move(partial(np.broadcast_to, shape=shape)), [x], shape)
-    return site.reshape(x, (prod(batch), *shape[-2:]))
 
 
 RULES: dict[str, Rule] = {"BATCH_MATMUL": batch_matmul}

@@ -28,6 +28,9 @@ class Arm(Isa):
     def narrow(self, vectors: Sequence[Var]) -> Var:
         return _halve("sqxtn", [_halve("sqxtn", vectors[:2]), _halve("sqxtn", vectors[2:])])
 
+    def high_multiply(self, a: Var, b: Var) -> Var:
+        return a.call("aarch64.neon.sqrdmulh", b) if a.lanes > 1 else super().high_multiply(a, b)
+
     def table(self, entries: Array) -> Table:
         """tbl looks in up to 64 bytes, and gives 0 beyond them. tbx leaves what was there."""
         start, rising = self.varying(entries, 16)

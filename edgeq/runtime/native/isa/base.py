@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from edgeq.lowering.fixed_point import high_multiply
 from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Function, Var
 from edgeq.runtime.native.isa.scaling import Scaler, Sums
@@ -105,13 +106,21 @@ class Isa(ABC):
 
     def interleave(self, rows: Sequence[Var]) -> list[Var]:
         """Four vectors of bytes as four vectors of quads, each with one byte from every row."""
-        upper, lower = zipped(rows[0], rows[1]), zipped(rows[2], rows[3])
-        pairs = f"i{16 * self.interleave_unit}"
+        return self.words_of(rows, self.interleave_unit)
+
+    def words_of(self, planes: Sequence[Var], unit: int = 1) -> list[Var]:
+        """The same with each quad in one lane, which is a 32-bit word from its four bytes."""
+        upper, lower = zipped(planes[0], planes[1]), zipped(planes[2], planes[3])
         return [
             quads.view("i8")
             for a, b in zip(upper, lower, strict=True)
-            for quads in zipped(a.view(pairs), b.view(pairs))
+            for quads in zipped(a.view(f"i{16 * unit}"), b.view(f"i{16 * unit}"))
         ]
+
+    def high_multiply(self, a: Var, b: Var) -> Var:
+        """`fixed_point.high_multiply` of int32 vectors."""
+        product: Var = high_multiply(a.convert("sext", "i64"), b.convert("sext", "i64"))
+        return product.convert("trunc", "i32")
 
     @abstractmethod
     def dot(self, totals: list[Var], products: Iterable[Product]) -> None:

@@ -17,10 +17,10 @@ class X86(Isa):
     packs: tuple[str, str]  # the intrinsics that narrow to int16 and to uint8
     shuffle: str  # pshufb's
 
-    def interleave(self, rows: Sequence[Var]) -> list[Var]:
+    def words_of(self, planes: Sequence[Var], unit: int = 1) -> list[Var]:
         # Unpacking stays within 128-bit blocks, so deal the quads out to the blocks first.
         order = np.arange(self.lanes).reshape(4, -1).T.ravel()
-        a, b, c, d = (row.view("i32").shuffle(order).view("i8") for row in rows)
+        a, b, c, d = (row.view("i32").shuffle(order).view("i8") for row in planes)
         return [
             quads.view("i8")
             for upper, lower in zip(_unpack(a, b, 16), _unpack(c, d, 16), strict=True)

@@ -1,7 +1,7 @@
 """Any rearrangement of values, given as the position in the inputs of each output value.
 
 The kernel is the first that fits: vector shuffles for a short pattern that repeats, nested loops
-for a strided view of one input, and a table of runs to copy for anything else.
+for a strided view of each input, and a table of runs to copy for anything else.
 """
 
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ from edgeq.model.graph import Array
 from edgeq.runtime.native.isa.base import Isa
 from edgeq.runtime.native.kernels.kernel import Call, Kernel
 from edgeq.runtime.native.kernels.shuffle import shuffle
-from edgeq.runtime.native.kernels.strided import Box, Boxes, boxes, copy_run
+from edgeq.runtime.native.kernels.strided import Axis, Box, Boxes, boxes, copy_run
 
 LONGEST_RUN = 1024  # values; a constant that repeats is an input of this length
 _PARTS = 16  # rows that a copy is divided into
-_MOST_LOOPS = 64
+_MOST_BOXES, _MOST_LOOPS = 8, 64
 _LONGEST_PERIOD = 512
 
 
@@ -44,22 +44,26 @@ def gather(isa: Isa, step: Step, primitive: Gather) -> Kernel:
             short = period <= _LONGEST_PERIOD
             if short and (kernel := shuffle(isa, step, sources, offsets, period)):
                 return kernel
-    if step.output.is_byte and len(step.inputs) == 1 and (box := _as_box(offsets)):
-        return boxes(isa, step, Boxes((box,)))
+    if step.output.is_byte and len(step.inputs) <= _MOST_BOXES:
+        places = (np.flatnonzero(sources == k) for k in range(len(step.inputs)))
+        found = [_as_box(offsets[written], written) for written in places]
+        if all(found):
+            return boxes(isa, step, Boxes(tuple(filter(None, found))))
     return _copy(isa, step, sources, offsets, begins)
 
 
-def _as_box(offsets: Array) -> Box | None:
-    """If the offsets are those of a strided view."""
-    axes = []
-    while len(offsets) > 1:
-        steps = np.diff(offsets)
-        size = int(np.argmax(steps != steps[0]) or len(steps)) + 1
-        if len(offsets) % size or (np.diff(offsets.reshape(-1, size)) != steps[0]).any():
+def _as_box(read: Array, written: Array) -> Box | None:
+    """If both are the offsets of a strided view, and the written one has contiguous runs."""
+    pairs, axes = np.stack([read, written]), list[Axis]()
+    while pairs.shape[1] > 1:
+        steps = np.diff(pairs)
+        size = int(np.argmax((steps != steps[:, :1]).any(axis=0)) or steps.shape[1]) + 1
+        if pairs.shape[1] % size or (np.diff(pairs.reshape(2, -1, size)).T != steps[:, 0]).any():
             return None
-        axes.append((size, int(steps[0])))
-        offsets = offsets[::size]
-    return Box.of_view(int(offsets[0]), axes)
+        axes.insert(0, Axis(size, *steps[:, 0].tolist()))
+        pairs = pairs[:, ::size]
+    box = Box(int(read[0]), int(written[0]), tuple(axes) or (Axis(1, 1, 1),))
+    return box if box.axes[-1].written == 1 else None
 
 
 def _copy(isa: Isa, step: Step, sources: Array, offsets: Array, begins: Array) -> Kernel:

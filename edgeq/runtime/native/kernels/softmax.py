@@ -2,57 +2,86 @@
 
 import numpy as np
 
-from edgeq.lowering.fixed_point import INT32_MAX, RECIPROCAL_START, RECIPROCAL_STEPS, high_multiply
+from edgeq.lowering.fixed_point import RECIPROCAL_START, RECIPROCAL_STEPS
 from edgeq.lowering.primitives import ArgMax, Softmax
 from edgeq.lowering.program import Step
 from edgeq.runtime.native.ir import Var
 from edgeq.runtime.native.isa.base import Isa
-from edgeq.runtime.native.kernels.kernel import Call, Kernel, ceil_div, in_step
+from edgeq.runtime.native.kernels.kernel import Call, Kernel, ceil_div, in_step, round_up
+
+_MOST_ROWS, _MOST_VALUES = 64, 2048  # at a time
 
 
 def softmax(isa: Isa, step: Step, primitive: Softmax) -> Kernel:
+    """A few rows at a time, so that short ones fill vectors too."""
     f, count = Call(), step.output.shape[-1]
-    table = f.keep(primitive.exponentials.astype(np.int32))
-    for row in f.range(f.begin, f.end):
-        source, target = f.inputs[0] + row * count, f.output + row * count
-        largest = isa.widen(_largest(isa, source, count), "i64")
-        total = [f.index(0)]
-        for start, some in f.chunks(count, 4, total):
-            for k in (start + k for k in range(some)):
-                distance = largest - isa.widen((source + k).load("i8"), "i64")
-                term = (table + distance * 4).load("i32")
-                (f.scratch + k * 4).store(term)
-                total[0] += (term.convert("zext", "i64") + (1 << 11)) >> 12
-        scale, bits = _reciprocal(total[0])
-        # Nothing is negative, so both roundings are one. Past 32 bits every share is 0 anyway.
-        shift, lanes = (bits + 3).call("smin", 32) + 31, min(isa.lanes, 1 << count.bit_length() - 1)
-        half = (f.index(1) << shift - 1) + (1 << 30)
-        scale = scale.convert("trunc", "i32").splat(lanes).convert("zext", "i64")
-        for start in f.tiles(0, count, lanes):
-            terms = (f.scratch + start * 4).load("i32", lanes).convert("zext", "i64")
-            shares = (terms * scale + half.splat(lanes)).op("lshr", shift.splat(lanes))
-            levels = shares.convert("trunc", "i32").call("umin", 255).convert("trunc", "i8")
-            (target + start).store(levels ^ np.iinfo(isa.byte).min)
-    rows = step.output.size // count
-    return Kernel("softmax", f, rows, rows * (3 * count + 60), 1, 1, 4 * count, in_step(count))
+    rows, lanes = step.output.size // count, min(isa.lanes, 1 << count.bit_length() - 1)
+    together = 1 << min(rows, _MOST_ROWS, max(_MOST_VALUES // count, 1)).bit_length() - 1
+    size = round_up(together * count, isa.width)
+    terms, distances, totals = (f.scratch + k * size for k in (0, 4, 5))
+    factors, shifts = totals + 8 * together, totals + 12 * together
+    planes = primitive.exponentials[::-1].astype("<u4").view(np.uint8).reshape(256, 4).T
+    # A table for each byte of an exponential, by a held value that is highest for the row's best.
+    lowest = int(np.iinfo(isa.byte).min)
+    tables = [isa.table(np.roll(plane, lowest)) for plane in planes]
+    kept = [f.keep(table.data) for table in tables]
+    total_type = "i32" if count < 1 << 12 else "i64"
+    for first in f.tiles(f.begin, f.end, together):
+        for row in f.range(0, together):
+            source, wide = f.inputs[0] + (first + row) * count, _widest(isa, count)
+            lift = (lowest + 255 - _largest(isa, source, count)).splat(wide)
+            for at in f.tiles(0, count, wide):
+                (distances + row * count + at).store((source + at).load("i8", wide) + lift)
+        for at in f.range(0, size, isa.width):
+            x = (distances + at).load("i8", isa.width)
+            found = [table.load(data)(x) for table, data in zip(tables, kept, strict=True)]
+            for k, vector in enumerate(isa.words_of(found)):
+                (terms + at * 4 + k * isa.width).store(vector)
+        for row in f.range(0, together):
+            total = [f.constant(0, total_type, lanes)]
+            for at, some in f.chunks(count, lanes, total):
+                x = (terms + (row * count + at) * 4).load("i32", lanes)
+                x = (x + (1 << 11)).op("lshr", 12) & f.vector(
+                    [-(k < some) for k in range(lanes)], "i32"
+                )
+                total[0] += x.convert("zext", total_type)
+            (totals + row * 8).store(total[0].reduce("add").convert("zext", "i64"))
+        for row in f.range(0, together, isa.lanes):
+            scale, bits = _reciprocal(isa, (totals + row * 8).load("i64", min(together, isa.lanes)))
+            (factors + row * 4).store(scale)
+            (shifts + row * 4).store((bits + 2).call("smin", 31))  # past that, every share is 0
+        for row in f.range(0, together):
+            factor, shift = ((p + row * 4).load("i32").splat(lanes) for p in (factors, shifts))
+            for at in f.tiles(0, count, lanes):
+                x = isa.high_multiply((terms + (row * count + at) * 4).load("i32", lanes), factor)
+                levels = (x.op("lshr", shift) + 1).op("lshr", 1).call("umin", 255)
+                (f.output + (first + row) * count + at).store(
+                    levels.convert("trunc", "i8") ^ lowest
+                )
+    cost, scratch = rows * (8 * count / isa.lanes + 15), 5 * size + 16 * together
+    return Kernel("softmax", f, rows, cost, together, 1, scratch, in_step(count))
+
+
+def _widest(isa: Isa, count: int) -> int:
+    return min(isa.width, 1 << count.bit_length() - 1)
 
 
 def _largest(isa: Isa, source: Var, count: int) -> Var:
-    lanes = min(isa.width, 1 << count.bit_length() - 1)
+    lanes = _widest(isa, count)
     best = [(source + (count - lanes)).load("i8", lanes)]
     for start in source.function.range(0, count - lanes, lanes, best):
         best[0] = best[0].call(f"{isa.sign}max", (source + start).load("i8", lanes))
     return best[0].reduce(f"{isa.sign}max")
 
 
-def _reciprocal(x: Var) -> tuple[Var, Var]:
+def _reciprocal(isa: Isa, x: Var) -> tuple[Var, Var]:
     """`fixed_point.reciprocal`, in machine code."""
-    zeros = x.call("ctlz", x.function.constant(0, "i1"))
-    half = (x << zeros).op("lshr", 33)
-    estimate = high_multiply(half, RECIPROCAL_START[1]) + RECIPROCAL_START[0]
+    zeros, times = x.call("ctlz", x.function.constant(0, "i1")), isa.high_multiply
+    half = (x << zeros).op("lshr", 33).convert("trunc", "i32")
+    estimate = times(half, half.like(RECIPROCAL_START[1])) + RECIPROCAL_START[0]
     for _ in range(RECIPROCAL_STEPS):
-        estimate += high_multiply(estimate, (1 << 29) - high_multiply(half, estimate)) << 2
-    return (estimate << 1).call("smin", INT32_MAX), 64 - zeros
+        estimate += times(estimate, (1 << 29) - times(half, estimate)) << 2
+    return estimate.call("sadd.sat", estimate), 64 - zeros.convert("trunc", "i32")
 
 
 def arg_max(isa: Isa, step: Step, primitive: ArgMax) -> Kernel:

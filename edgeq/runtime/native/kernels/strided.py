@@ -8,7 +8,7 @@ from typing import NamedTuple
 from edgeq.lowering.program import Step
 from edgeq.runtime.native.ir import Index, Var
 from edgeq.runtime.native.isa.base import Isa, zipped
-from edgeq.runtime.native.kernels.kernel import OVERREAD, Call, Kernel
+from edgeq.runtime.native.kernels.kernel import OVERREAD, Call, Kernel, ceil_div
 
 _SQUARE = 16
 
@@ -37,50 +37,59 @@ class Box:
             written *= size
         return cls(start, 0, tuple(merged) or (Axis(1, 1, 1),))
 
+    @property
+    def across(self) -> int | None:
+        """An outer axis along which the input is contiguous."""
+        return next((k for k, axis in enumerate(self.axes[:-1]) if axis.read == 1), None)
+
+    @property
+    def tile(self) -> list[int]:
+        """How much of each axis is moved at once."""
+        *outer, inner = self.axes
+        if inner.read == 1:
+            return [1] * len(outer) + [inner.size]
+        squared = (self.across, len(outer))
+        return [min(axis.size, _SQUARE) if k in squared else 1 for k, axis in enumerate(self.axes)]
+
 
 @dataclass(frozen=True)
 class Boxes:
-    """One from each input. Their outermost axes have the same size, and are the kernel's rows."""
+    """One from each input."""
 
     boxes: tuple[Box, ...]
 
 
 def boxes(isa: Isa, step: Step, primitive: Boxes) -> Kernel:
+    """A row is a share of each box's outermost axis."""
     f = Call(len(step.inputs))
+    rows = max(ceil_div(box.axes[0].size, box.tile[0]) for box in primitive.boxes)
     for source, box in zip(f.inputs, primitive.boxes, strict=True):
-        grain = _copy_box(isa, f, source, box)
+        size, tile = box.axes[0].size, box.tile[0]
+        first, end = ((row * ceil_div(size, tile)).op("udiv", rows) for row in (f.begin, f.end))
+        for _ in f.when(first.compare("slt", end)):
+            for number in f.range(first, end):
+                k = f.index(number * tile).call("smin", size - tile)
+                read = source + box.read + k * box.axes[0].read
+                _copy_box(isa, box, 1, read, f.output + box.written + k * box.axes[0].written)
     inner = box.axes[-1]
     name, cost = ("copy", 2 / inner.size + 1 / isa.width) if inner.read == 1 else ("transpose", 0.2)
-    return Kernel(name, f, box.axes[0].size, cost * step.output.nbytes, grain)
+    return Kernel(name, f, rows, cost * step.output.nbytes)
 
 
-def _copy_box(isa: Isa, f: Call, source: Var, box: Box) -> int:
+def _copy_box(isa: Isa, box: Box, depth: int, read: Var, written: Var) -> None:
     """Copies runs if both sides are contiguous along one axis, and transposes squares if not."""
-    last = len(box.axes) - 1
-    inner, tiles = box.axes[last], [1] * len(box.axes)
-    across = next((k for k in range(last) if box.axes[k].read == 1), None)
-    if inner.read == 1:
-        tiles[last] = inner.size
+    inner, across = box.axes[-1], box.across
+    if depth < len(box.axes):
+        axis = box.axes[depth]
+        for k in read.function.tiles(0, axis.size, box.tile[depth]):
+            _copy_box(isa, box, depth + 1, read + k * axis.read, written + k * axis.written)
+    elif inner.read == 1:
+        copy_run(isa, read, written, inner.size)
     else:
-        for k in {last, last if across is None else across}:
-            tiles[k] = min(box.axes[k].size, _SQUARE)
-
-    def nest(depth: int, read: Var, written: Var) -> None:
-        if depth <= last:
-            axis = box.axes[depth]
-            start, stop = (0, axis.size) if depth else (f.begin, f.end)
-            for k in f.tiles(start, stop, tiles[depth]):
-                nest(depth + 1, read + k * axis.read, written + k * axis.written)
-        elif inner.read == 1:
-            copy_run(isa, read, written, inner.size)
-        else:
-            rows = [(read + k * inner.read).load("i8", _SQUARE) for k in range(tiles[last])]
-            count, pitch = (1, 0) if across is None else (tiles[across], box.axes[across].written)
-            for k, column in enumerate(_transposed(rows)[:count]):
-                (written + k * pitch).store(column.part(0, len(rows)))
-
-    nest(0, source + box.read, f.output + box.written)
-    return tiles[0]
+        rows = [(read + k * inner.read).load("i8", _SQUARE) for k in range(box.tile[-1])]
+        count, pitch = (1, 0) if across is None else (box.tile[across], box.axes[across].written)
+        for k, column in enumerate(_transposed(rows)[:count]):
+            (written + k * pitch).store(column.part(0, len(rows)))
 
 
 def _transposed(rows: list[Var]) -> list[Var]:

@@ -9,7 +9,8 @@ interpolated (3 x 3 for a window of 4, and so on). This is Winograd's F(4x4, 3x3
   recovers if the weights prove that it spans less than 26 bits.
 
 Tiles go through scratch in batches: all their inputs, then for each block of output channels the
-products and the outputs. Padding is read from a constant.
+products and the outputs. Padding is read from a constant. Transformed weights are eight times the
+size, so unless there are many batches they are made when needed, a third of the points at a time.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -38,7 +39,7 @@ from edgeq.runtime.native.kernels.kernel import (
     under_window,
 )
 
-SIDE, POINTS = 6, 36
+SIDE, POINTS, THIRD = 6, 36, 12
 _NINTH = pow(9, -1, 2**32)
 _SUM_BITS = 26
 _MOST_TILES = 64  # in a batch
@@ -80,6 +81,7 @@ class Blocking:
     vectors: int
     runs: int  # of so many vectors, in a block
     batch: int  # of tiles
+    stored: bool  # whether the weights are transformed when compiling
 
 
 @dataclass(frozen=True)
@@ -139,12 +141,14 @@ def _best_blocking(
             continue
         all_runs = ceil_div(needed, vectors)
         sizes = {round_up(ceil_div(tiles, n), rows) for n in range(1, ceil_div(tiles, rows) + 1)}
-        for runs, batch in product(range(1, all_runs + 1), sorted(sizes)):
+        for runs, batch, stored in product(range(1, all_runs + 1), sorted(sizes), (False, True)):
             if all_runs % runs or batch > max(_MOST_TILES, rows):
                 continue
-            blocking, groups = Blocking(words, rows, vectors, runs, batch), ceil_div(tiles, rows)
+            blocking = Blocking(words, rows, vectors, runs, batch, stored)
             shared = padded / 2 + 8 if words.spread > 1 else 2  # `row_terms`, and the loop
-            products = POINTS * groups * all_runs * (each + shared / runs)
+            products = POINTS * ceil_div(tiles, rows) * all_runs * (each + shared / runs)
+            if not stored:
+                products += ceil_div(tiles, batch) * all_runs * vectors * padded * 80 * isa.step_cost
             missing = _miss_cost(isa, blocking, tiles, padded, all_runs // runs)
             choices.append((inputs + products + outputs + missing, blocking))
     return min(choices, key=lambda choice: choice[0])
@@ -155,10 +159,13 @@ def _miss_cost(isa: Isa, blocking: Blocking, tiles: int, depth: int, blocks: int
     # In bytes: one tile's words, one tile's sums for a block, and a block's weights.
     words, sums, weights = 2 * POINTS * depth, 4 * POINTS * block, 2 * POINTS * depth * block
     scratch, total = blocking.batch * (words + sums), 0.0
+    read = weights if blocking.stored else weights // 8
     for size, price in zip(isa.cache_bytes, isa.miss_costs, strict=True):
         room = size * 3 // 4
-        missed = blocks * weights * (batches if scratch + blocks * weights > room else 1)
-        if scratch + weights > room:
+        missed = blocks * read * (batches if scratch + blocks * read > room else 1)
+        if not blocking.stored and scratch + weights > 3 * room:
+            missed += 2 * blocks * weights * batches
+        if scratch + read + (0 if blocking.stored else weights // 3) > room:
             missed += tiles * ((blocks + 1) * words + 2 * blocks * sums)
         if 2 * weights > POINTS * room:  # not even one point's stay
             missed += blocks * weights * tiles // blocking.rows
@@ -181,10 +188,12 @@ class _Convolution:
         self.vectors = ceil_div(self.channels, isa.lanes)
         self.blocks = ceil_div(self.vectors, self.block_vectors)
 
-        # Scratch holds words as [point, tile, depth], then sums as [tile, point, channel]. Odd
-        # counts of cache lines keep the points from all falling into a few of the cache's sets.
+        # Scratch holds words as [point, tile, depth], then sums as [tile, point, channel], then
+        # weights. Odd counts of cache lines keep the points in different sets of the cache.
         self.word_pitch = round_up(self.blocking.batch * self.depth * 2, 64) | 64
         self.sum_pitch = round_up(self.block_vectors * isa.width, 64) | 64
+        self.point_bytes = self.block_vectors * self.depth * isa.width // 2  # of weights
+        self.made_at = POINTS * (self.word_pitch + self.blocking.batch * self.sum_pitch)
         self.sums = self.f.scratch + POINTS * self.word_pitch
 
         self.finish = Finish.of_conv(isa, self.f, conv, self.x.dtype)
@@ -198,19 +207,15 @@ class _Convolution:
         firsts = np.arange(self.blocks * self.block_vectors) * isa.lanes
         firsts = firsts.clip(0, max(self.channels - isa.lanes, 0))
         channels = np.add.outer(firsts, np.arange(isa.lanes)).clip(0, self.channels - 1)
-        spare = self.depth - self.x.shape[3]
-        weights = np.pad(_transformed(conv.weights), ((0, 0), (0, 0), (0, spare)))
-        shape = (
-            POINTS,
-            self.blocks,
-            -1,
-            self.blocking.vectors,
-            isa.lanes,
-            self.depth // words.unit,
-        )
-        # As [block, point, run, step, vector, lane, unit].
-        steps = weights[:, channels].reshape(*shape, words.unit).transpose(1, 0, 2, 5, 3, 4, 6)
-        self.weights = self.f.keep(words.pack(steps).astype(np.int16))
+        padded = np.pad(conv.weights, [(0, 0)] * 3 + [(0, self.depth - self.x.shape[3])])
+        weights = _transformed(padded)
+        kept = weights if self.blocking.stored else np.concatenate(np.moveaxis(padded, 0, 2))
+        shape = (self.blocks, self.blocking.runs, -1, isa.lanes, self.depth // words.unit)
+        # As [block, point or tap, run, step, vector, lane, unit].
+        steps = kept[:, channels].reshape(len(kept), *shape, words.unit)
+        steps = steps.transpose(1, 0, 2, 5, 3, 4, 6)
+        self.weight_bytes = 1 if not self.blocking.stored and abs(kept).max() < 128 else 2
+        self.weights = self.f.keep(words.pack(steps).astype(f"i{self.weight_bytes}"))
 
         # As much of the bias as fits is added before the shift.
         start, half = self.finish.fields[0].astype(np.int64), 1 << _SUM_BITS - 1
@@ -247,7 +252,7 @@ class _Convolution:
             self.cost + self.finish.cost * batch * pixels * self.channels,
             self.tile[0],
             self.blocks,
-            POINTS * (self.word_pitch + self.blocking.batch * self.sum_pitch),
+            self.made_at + THIRD * (self.point_bytes + 64),
             under_window(window, width * depth, height) if batch == 1 else None,
         )
 
@@ -300,24 +305,49 @@ class _Convolution:
                 for j, word in enumerate(_inputs_at_points(halfway, k)):
                     (words + (i * SIDE + j) * self.word_pitch).store(word)
 
+    def _weights(self, block: Index) -> Iterator[tuple[Index, Var]]:
+        """Each point, with its weights."""
+        f, pitch = self.f, self.point_bytes + 64
+        if self.blocking.stored:
+            for point in f.range(0, POINTS):
+                yield point, self.weights + (block * POINTS + point) * self.point_bytes
+            return
+        (down, across), lanes = self.window.size, self.isa.width // 2
+        tap_bytes, made = self.point_bytes // 2 * self.weight_bytes, f.scratch + self.made_at
+        for first in map(f.index, f.range(0, POINTS, THIRD)):
+            for row in range(0, SIDE, 2):
+                for _ in f.when(first.compare("eq", row * SIDE)):
+                    for at in f.range(0, self.point_bytes // 2, lanes):
+                        source = self.weights + block * (down * across * tap_bytes)
+                        source += at * self.weight_bytes
+                        taps = [
+                            (source + k * tap_bytes)
+                            .load(f"i{8 * self.weight_bytes}", lanes)
+                            .convert("sext", "i16")
+                            for k in range(down * across)
+                        ]
+                        columns = [_weights_at_points(taps[k::across]) for k in range(across)]
+                        for i, halfway in enumerate([*zip(*columns, strict=True)][row : row + 2]):
+                            for k, word in enumerate(_weights_at_points(halfway), i * SIDE):
+                                (made + at * 2 + k * pitch).store(word)
+            for k in f.range(0, THIRD):
+                yield first + k, made + k * pitch
+
     def _products(self, block: Index, count: Var) -> None:
         f, blocking, width = self.f, self.blocking, self.isa.width
-        words, run_bytes = blocking.words, self.depth * blocking.vectors * width // 2
-        for point in f.range(0, POINTS):
-            weights = self.weights + (block * POINTS + point) * (blocking.runs * run_bytes)
+        words, run_bytes = blocking.words, self.point_bytes // blocking.runs
+        for point, weights in self._weights(block):
             for slot in f.range(0, count, blocking.rows):
                 first = f.scratch + point * self.word_pitch + slot * (2 * self.depth)
                 rows = [first + r * 2 * self.depth for r in range(blocking.rows)]
                 terms = words.row_terms(rows, self.depth)
                 for run in f.range(0, blocking.runs):
-                    sums = words.multiply(
-                        rows, weights + run * run_bytes, self.depth, blocking.vectors, terms
-                    )
+                    own = weights + run * run_bytes
+                    sums = words.multiply(rows, own, self.depth, blocking.vectors, terms)
                     target = self.sums + (slot * POINTS + point) * self.sum_pitch
                     target += run * (blocking.vectors * width)
-                    for (r, v), total in zip(
-                        np.ndindex(blocking.rows, blocking.vectors), sums, strict=True
-                    ):
+                    for k, total in enumerate(sums):
+                        r, v = divmod(k, blocking.vectors)
                         (target + (r * POINTS * self.sum_pitch + v * width)).store(total)
 
     def _outputs_of(self, sums: Iterable[_T], k: Factor) -> list[_T]:
