@@ -1,14 +1,13 @@
 """Products of two tensors that may both be computed, as in attention."""
 
-from functools import partial
 from math import prod
 
 import numpy as np
 
-from edgeq.lowering.primitives import MatMul, Move
+from edgeq.lowering.primitives import MatMul
 from edgeq.lowering.program import Value
 from edgeq.lowering.site import Rule, Site
-from edgeq.model.graph import Array, Shape
+from edgeq.model.graph import Array
 
 
 def batch_matmul(site: Site) -> Value:

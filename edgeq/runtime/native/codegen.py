@@ -32,6 +32,8 @@ class _Section(NamedTuple):
 
 
 def target_machine(isa: Isa) -> llvm.TargetMachine:
+    # Sinking a tile's additions past a branch would keep all of its products alive.
+    llvm.set_option("", "-disable-machine-sink")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(isa.triple)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from edgeq.lowering.primitives import Concatenate, Lookup, MatMul, Move, Reshape
+from edgeq.lowering.primitives import Add, Concatenate, Lookup, MatMul, Move, Reshape
 from edgeq.lowering.program import Program, Step, Value
 from edgeq.lowering.windows import Conv
 from edgeq.runtime.native.kernels.conv import MOST_INPUTS
@@ -14,10 +14,10 @@ _FEWEST_CHANNELS = 8  # a layer of fewer leaves its vectors mostly empty
 
 
 def fuse(program: Program) -> Program:
-    return _fold_concatenations(_fold_slices(_fold_tables(program)))
+    return _newest_first(_fold_concatenations(_fold_slices(_fold_tables(program))))
 
 
-def _readers(program: Program) -> dict[Value, list[Step | None]]:
+def readers_of(program: Program) -> dict[Value, list[Step | None]]:
     """None stands for the caller."""
     readers = defaultdict[Value, list[Step | None]](list)
     for value in program.results:
@@ -30,7 +30,7 @@ def _readers(program: Program) -> dict[Value, list[Step | None]]:
 
 def _fold_tables(program: Program) -> Program:
     """A layer looks its results up before it stores them."""
-    readers, layers, steps = _readers(program), dict[Value, Step](), []
+    readers, layers, steps = readers_of(program), dict[Value, Step](), []
     for step in program.steps:
         primitive, x = step.primitive, step.inputs[0]
         before = layers.get(x) if len(readers[x]) == len(step.inputs) == 1 else None
@@ -51,7 +51,7 @@ def _fold_tables(program: Program) -> Program:
 
 def _fold_slices(program: Program) -> Program:
     """A layer whose channels are only ever taken apart becomes a layer for each part."""
-    readers, parts = _readers(program), dict[Step, Step]()
+    readers, parts = readers_of(program), dict[Step, Step]()
     for step in program.steps:
         if not isinstance(conv := step.primitive, Conv) or conv.groups > 1:
             continue
@@ -85,8 +85,7 @@ def _channels_taken(step: Step) -> range | None:
 def _fold_concatenations(program: Program) -> Program:
     """A 1x1 convolution reads the parts where they are, the newest first."""
     joins = {s.output: s for s in program.steps if isinstance(s.primitive, Concatenate)}
-    ages = {value: k for k, step in enumerate(program.steps) for value in step.outputs}
-    steps = []
+    ages, steps = _ages(program), []
     for step in program.steps:
         conv, x = step.primitive, step.inputs[0]
         if isinstance(conv, Conv) and conv.is_pointwise(x.shape) and (join := joins.get(x)):
@@ -99,3 +98,22 @@ def _fold_concatenations(program: Program) -> Program:
                 step = replace(step, primitive=conv, inputs=tuple(join.inputs[k] for k in order))
         steps.append(step)
     return program.with_steps(steps)
+
+
+def _newest_first(program: Program) -> Program:
+    """Only a step's first input can reach it in bands, so a residual goes second."""
+    ages, steps = _ages(program), []
+    for step in program.steps:
+        lookup = step.primitive
+        if isinstance(lookup, Lookup) and isinstance(add := lookup.origin, Add):
+            a, b = (ages.get(value, -1) for value in step.inputs)
+            if a < b:
+                add = replace(add, factors=add.factors[::-1], zero_points=add.zero_points[::-1])
+                lookup = replace(lookup, table=lookup.table.T, origin=add)
+                step = replace(step, primitive=lookup, inputs=step.inputs[::-1])
+        steps.append(step)
+    return program.with_steps(steps)
+
+
+def _ages(program: Program) -> dict[Value, int]:
+    return {value: k for k, step in enumerate(program.steps) for value in step.outputs}

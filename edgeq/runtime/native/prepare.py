@@ -28,6 +28,7 @@ from edgeq.runtime.native.isa.base import Isa
 from edgeq.runtime.native.isa.scaling import MAX_SUM
 from edgeq.runtime.native.kernels.elementwise import Repeating, held_table
 from edgeq.runtime.native.layout import lay_out_conv, lay_out_sum, moved, padded
+from edgeq.runtime.native.pruning import prune
 from edgeq.runtime.native.tracing import trace_moves
 
 _ALWAYS_NATIVE = (AveragePool, Bilinear, Lookup, MaxPool, Move, Pad, Quantize, Softmax, SumPool)
@@ -41,7 +42,8 @@ class InNumpy:
 
 
 def prepare(program: Program, isa: Isa) -> Program:
-    program = fuse(tabulate(_flip_edges(simplify(program), isa)))
+    program = prune(simplify(program), max(isa.lanes, 8))
+    program = fuse(tabulate(_flip_edges(program, isa)))
     steps = [new for step in program.steps for new in _expand(isa, step)]
     return trace_moves(program.with_steps(steps))
 

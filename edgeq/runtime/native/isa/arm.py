@@ -28,6 +28,11 @@ class Arm(Isa):
     def narrow(self, vectors: Sequence[Var]) -> Var:
         return _halve("sqxtn", [_halve("sqxtn", vectors[:2]), _halve("sqxtn", vectors[2:])])
 
+    def narrow_shifted(self, vectors: Sequence[Var], addend: int, shift: int) -> Var:
+        """addhn, then sqshrn."""
+        a, b, c, d = ((x.opaque() + addend >> 16).convert("trunc", "i16") for x in vectors)
+        return _halve("sqxtn", [a.join(b) >> shift - 16, c.join(d) >> shift - 16])
+
     def high_multiply(self, a: Var, b: Var) -> Var:
         return a.call("aarch64.neon.sqrdmulh", b) if a.lanes > 1 else super().high_multiply(a, b)
 

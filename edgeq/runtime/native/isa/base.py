@@ -13,7 +13,7 @@ import numpy as np
 from edgeq.lowering.fixed_point import high_multiply
 from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Function, Var
-from edgeq.runtime.native.isa.scaling import Scaler, Sums
+from edgeq.runtime.native.isa.scaling import Scaler, Sums, half_of, tops_of
 from edgeq.runtime.native.isa.words import Words
 
 Quads = tuple[Var, ...]  # a vector of quads, in whatever form `dot` wants
@@ -119,8 +119,11 @@ class Isa(ABC):
 
     def high_multiply(self, a: Var, b: Var) -> Var:
         """`fixed_point.high_multiply` of int32 vectors."""
-        product: Var = high_multiply(a.convert("sext", "i64"), b.convert("sext", "i64"))
-        return product.convert("trunc", "i32")
+        if a.lanes == 1:
+            product: Var = high_multiply(a.convert("sext", "i64"), b.convert("sext", "i64"))
+            return product.convert("trunc", "i32")
+        even, odd = (half_of(a, k) * half_of(b, k) + (1 << 30) << 1 for k in (0, 1))
+        return tops_of(even.view("i32"), odd.view("i32"))
 
     @abstractmethod
     def dot(self, totals: list[Var], products: Iterable[Product]) -> None:
@@ -137,6 +140,10 @@ class Isa(ABC):
     @abstractmethod
     def narrow(self, vectors: Sequence[Var]) -> Var:
         """Four int32 vectors as one of held bytes, saturating."""
+
+    def narrow_shifted(self, vectors: Sequence[Var], addend: int, shift: int) -> Var:
+        """`narrow` of each plus the addend, shifted right by 16 or more."""
+        return self.narrow([vector + addend >> shift for vector in vectors])
 
     @abstractmethod
     def table(self, entries: Array) -> Table:

@@ -77,15 +77,15 @@ class Neon(Arm):
 
     def dot(self, totals: list[Var], products: Iterable[Product]) -> None:
         """Each of a product's three steps comes two products after the one before."""
-        firsts = ((k, _long(x[0], w[0]), x[1], w[1]) for k, x, w in products)
-        seconds = ((k, first + _long(x, w)) for k, first, x, w in _ahead(firsts))
+        firsts = ((k, long_product(x[0], w[0]), x[1], w[1]) for k, x, w in products)
+        seconds = ((k, first + long_product(x, w)) for k, first, x, w in _ahead(firsts))
         for k, pairs in _ahead(seconds):
             totals[k] += _widened(pairs)
 
     def dot_any(self, totals: list[Var], products: Iterable[Product]) -> None:
         for k, x, weights in products:
             for halves in zip(x, weights, strict=True):
-                totals[k] += _widened(_long(*halves))
+                totals[k] += _widened(long_product(*halves))
 
 
 class NeonA72(Neon):
@@ -109,7 +109,7 @@ def _ahead(items: Iterator[_T]) -> Iterator[_T]:
     yield from waiting
 
 
-def _long(a: Var, b: Var) -> Var:
+def long_product(a: Var, b: Var) -> Var:
     return a.function.call("aarch64.neon.smull", "i16", 8, a, b)
 
 

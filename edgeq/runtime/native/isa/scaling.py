@@ -104,15 +104,19 @@ class WideScaler(Scaler):
         halves = []
         for odd in (0, 1):
             pairs = [k + odd + source for k in range(0, lanes, 2) for source in (0, lanes)]
-            total = _half(x, odd) * _half(multiplier, odd)
+            total = half_of(x, odd) * half_of(multiplier, odd)
             total += addend_low.shuffle(pairs, addend_high).view("i64")
             if self.sums.signed:
                 total -= borrow.shuffle(pairs, x.like(0)).view("i64")
             halves.append(total.view("i32"))
-        tops = [k + source for k in range(1, lanes, 2) for source in (0, lanes)]
-        return (halves[0].shuffle(tops, halves[1]) >> right) + self.sums.zero_point
+        return (tops_of(*halves) >> right) + self.sums.zero_point
 
 
-def _half(x: Var, odd: int) -> Var:
+def half_of(x: Var, odd: int) -> Var:
     """The even or odd lanes, sign-extended to 64 bits where they are."""
     return (x.view("i64") if odd else x.view("i64") << 32) >> 32
+
+
+def tops_of(even: Var, odd: Var) -> Var:
+    """The upper halves of 64-bit results, in the lanes that `half_of` took them from."""
+    return even.shuffle([k + s for k in range(1, even.lanes, 2) for s in (0, even.lanes)], odd)

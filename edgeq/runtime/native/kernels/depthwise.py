@@ -19,6 +19,8 @@ from edgeq.lowering.windows import Conv, Window
 from edgeq.model.graph import Array
 from edgeq.runtime.native.ir import Index, Var
 from edgeq.runtime.native.isa.base import Isa, Product, Quads
+from edgeq.runtime.native.isa.neon import Neon
+from edgeq.runtime.native.kernels import depthwise_long
 from edgeq.runtime.native.kernels.finish import Finish
 from edgeq.runtime.native.kernels.kernel import (
     OVERREAD,
@@ -139,6 +141,8 @@ def best_tiling(isa: Isa, window: Window, width: int, channels: int) -> Tiling:
 
 
 def depthwise(isa: Isa, step: Step, conv: Conv) -> Kernel:
+    if isinstance(isa, Neon) and depthwise_long.suits(step, conv):
+        return depthwise_long.depthwise(isa, step, conv)
     return _Depthwise(isa, step, conv).kernel()
 
 

@@ -46,9 +46,16 @@ class _Walk:
             yield sources, f.output + at * self.step.output.dtype.itemsize
 
     def map(self, width: int, function: Callable[..., Var], element: str = "i8") -> None:
+        """A grain of several vectors gives an in-order core other work while it waits."""
+        starts, size = range(0, self.grain, width), self.step.inputs[0].dtype.itemsize
         for sources, target in self.places():
-            result = function(*(source.load(element, width) for source in sources))
-            target.store(result.part(0, self.grain))
+            results = [
+                function(*((source + at * size).load(element, width) for source in sources))
+                for at in starts
+            ]
+            for at, result in zip(starts, results, strict=True):
+                place = target + at * self.step.output.dtype.itemsize
+                place.store(result.part(0, min(width, self.grain - at)))
 
     def kernel(self, name: str, cost: float) -> Kernel:
         """`cost` is for one round."""
@@ -104,8 +111,9 @@ def pair(isa: Isa, step: Step, repeating: Repeating) -> Kernel:
         walk.map(isa.width, _product(isa, step, origin))
         return walk.kernel("multiply", 4 * isa.scale_cost + 6)
     if isinstance(origin, Add) and (linear := _Linear.fit(isa, step, origin, entries)):
+        walk = _Walk(step, isa.width * (1 if any(repeating.periods) else 2), repeating.periods)
         walk.map(isa.width, linear.apply)
-        return walk.kernel("add", 12)
+        return walk.kernel("add", 12 * walk.grain / isa.width)
     for name, function in (("max", np.maximum), ("min", np.minimum)):
         if np.array_equal(entries, function.outer(_every_held(isa), _every_held(isa))):
             walk.map(isa.width, partial(_extremum, isa.sign + name))
@@ -174,13 +182,14 @@ class _Linear:
         return None
 
     def apply(self, a: Var, b: Var) -> Var:
-        isa, levels = self.isa, []
+        isa, totals = self.isa, []
         for x, y in zip(_quarters(isa, isa.widen(a)), _quarters(isa, isa.widen(b)), strict=True):
-            total = x * self.factors[0] + self.addend + y * self.factors[1]
+            total = x * self.factors[0] + y * self.factors[1]
             if self.borrows_below is not None:
-                total += total.compare("slt", self.borrows_below).convert("sext", "i32")
-            levels.append(total >> self.shift)
-        result = isa.clamp(isa.narrow(levels), *self.limits)
+                below = self.borrows_below - self.addend
+                total += total.compare("slt", below).convert("sext", "i32")
+            totals.append(total)
+        result = isa.clamp(isa.narrow_shifted(totals, self.addend, self.shift), *self.limits)
         for first, second, right in self.exceptions:
             here = a.compare("eq", first) & b.compare("eq", second)
             result = here.select(a.like(right), result)
@@ -188,7 +197,7 @@ class _Linear:
 
 
 def quantize(isa: Isa, step: Step, primitive: Quantize) -> Kernel:
-    walk, zero_point = _Walk(step, isa.lanes), primitive.zero_point + isa.offset(primitive.dtype)
+    walk, zero_point = _Walk(step, 16), primitive.zero_point + isa.offset(primitive.dtype)
     low, high = np.iinfo(isa.byte).min - zero_point, np.iinfo(isa.byte).max - zero_point
 
     def steps(real: Var) -> Var:
@@ -197,5 +206,5 @@ def quantize(isa: Isa, step: Step, primitive: Quantize) -> Kernel:
         x = x.compare("olt", high).select(x, high)
         return (x.call("round").convert("fptosi", "i32") + zero_point).convert("trunc", "i8")
 
-    walk.map(isa.lanes, steps, "float")
-    return walk.kernel("quantize", 6)
+    walk.map(16, steps, "float")
+    return walk.kernel("quantize", 96 / isa.lanes)

@@ -58,7 +58,7 @@ def _as_box(read: Array, written: Array) -> Box | None:
     while pairs.shape[1] > 1:
         steps = np.diff(pairs)
         size = int(np.argmax((steps != steps[:, :1]).any(axis=0)) or steps.shape[1]) + 1
-        if pairs.shape[1] % size or (np.diff(pairs.reshape(2, -1, size)).T != steps[:, 0]).any():
+        if pairs.shape[1] % size or (steps[:, 0] != np.diff(pairs.reshape(2, -1, size)).T).any():
             return None
         axes.insert(0, Axis(size, *steps[:, 0].tolist()))
         pairs = pairs[:, ::size]

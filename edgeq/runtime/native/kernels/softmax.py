@@ -17,7 +17,7 @@ def softmax(isa: Isa, step: Step, primitive: Softmax) -> Kernel:
     f, count = Call(), step.output.shape[-1]
     rows, lanes = step.output.size // count, min(isa.lanes, 1 << count.bit_length() - 1)
     together = 1 << min(rows, _MOST_ROWS, max(_MOST_VALUES // count, 1)).bit_length() - 1
-    size = round_up(together * count, isa.width)
+    size, wide = round_up(together * count, isa.width), _widest(isa, count)
     terms, distances, totals = (f.scratch + k * size for k in (0, 4, 5))
     factors, shifts = totals + 8 * together, totals + 12 * together
     planes = primitive.exponentials[::-1].astype("<u4").view(np.uint8).reshape(256, 4).T
@@ -28,7 +28,7 @@ def softmax(isa: Isa, step: Step, primitive: Softmax) -> Kernel:
     total_type = "i32" if count < 1 << 12 else "i64"
     for first in f.tiles(f.begin, f.end, together):
         for row in f.range(0, together):
-            source, wide = f.inputs[0] + (first + row) * count, _widest(isa, count)
+            source = f.inputs[0] + (first + row) * count
             lift = (lowest + 255 - _largest(isa, source, count)).splat(wide)
             for at in f.tiles(0, count, wide):
                 (distances + row * count + at).store((source + at).load("i8", wide) + lift)
@@ -39,26 +39,26 @@ def softmax(isa: Isa, step: Step, primitive: Softmax) -> Kernel:
                 (terms + at * 4 + k * isa.width).store(vector)
         for row in f.range(0, together):
             total = [f.constant(0, total_type, lanes)]
-            for at, some in f.chunks(count, lanes, total):
-                x = (terms + (row * count + at) * 4).load("i32", lanes)
-                x = (x + (1 << 11)).op("lshr", 12) & f.vector(
-                    [-(k < some) for k in range(lanes)], "i32"
-                )
-                total[0] += x.convert("zext", total_type)
+            for start, some in f.chunks(count, 4 * lanes, total):
+                for at in range(0, some, lanes):
+                    x = (terms + (row * count + start + at) * 4).load("i32", lanes)
+                    x &= f.vector([-(at + k < some) for k in range(lanes)], "i32")
+                    total[0] += (x + (1 << 11)).op("lshr", 12).convert("zext", total_type)
             (totals + row * 8).store(total[0].reduce("add").convert("zext", "i64"))
         for row in f.range(0, together, isa.lanes):
             scale, bits = _reciprocal(isa, (totals + row * 8).load("i64", min(together, isa.lanes)))
             (factors + row * 4).store(scale)
             (shifts + row * 4).store((bits + 2).call("smin", 31))  # past that, every share is 0
         for row in f.range(0, together):
-            factor, shift = ((p + row * 4).load("i32").splat(lanes) for p in (factors, shifts))
-            for at in f.tiles(0, count, lanes):
-                x = isa.high_multiply((terms + (row * count + at) * 4).load("i32", lanes), factor)
-                levels = (x.op("lshr", shift) + 1).op("lshr", 1).call("umin", 255)
-                (f.output + (first + row) * count + at).store(
-                    levels.convert("trunc", "i8") ^ lowest
-                )
-    cost, scratch = rows * (8 * count / isa.lanes + 15), 5 * size + 16 * together
+            factor, shift = ((p + row * 4).load("i32").splat(isa.lanes) for p in (factors, shifts))
+            for at in f.tiles(0, count, wide):
+                own, levels = terms + (row * count + at) * 4, []
+                for k in range(0, wide, isa.lanes):
+                    x = isa.high_multiply((own + 4 * k).load("i32", isa.lanes), factor)
+                    levels.append((x.op("lshr", shift) + 1).op("lshr", 1) + lowest)
+                held = isa.narrow((levels * 4)[:4]).part(0, wide)
+                (f.output + (first + row) * count + at).store(held)
+    cost, scratch = rows * (8 * count / isa.lanes + 15), 5 * size + 16 * together + isa.width
     return Kernel("softmax", f, rows, cost, together, 1, scratch, in_step(count))
 
 
