@@ -12,10 +12,10 @@ import subprocess
 import llvmlite.binding as llvm
 import numpy as np
 
+from edgeq.codegen.emit import target_machine
+from edgeq.codegen.isa import ISAS
 from edgeq.lowering.lower import lower
 from edgeq.model.builder import GraphBuilder
-from edgeq.runtime.native.codegen import target_machine
-from edgeq.runtime.native.isa import ISAS
 from edgeq.runtime.native.plan import Plan
 from edgeq.runtime.native.prepare import prepare
 

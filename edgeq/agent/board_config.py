@@ -1,5 +1,6 @@
 """The `[[source]]` and `[[microcontroller]]` tables of agent.toml."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Literal
@@ -13,6 +14,7 @@ from edgeq.ota.names import Name
 Side = Annotated[int, Meta(ge=1, le=8192)]
 Rows = Annotated[int, Meta(ge=1, le=100_000)]
 Text = Annotated[str, Meta(min_length=1)]
+_FULL = re.compile(r"(rpicam|libcamera)-vid|yuvj420p")
 
 
 class Source(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -28,6 +30,7 @@ class Source(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     width: Side | None = None
     height: Side | None = None
     format: Literal["rgb", "bgr", "gray", "yuv420"] | None = None
+    range: Literal["full", "limited"] | None = None  # of yuv420; by default, what the command gives
 
     serial: Text | None = None  # PATH or PATH@BAUD
     columns: Annotated[tuple[Rows, ...], Meta(min_length=1)] | None = None  # counted from 1
@@ -48,6 +51,15 @@ class Source(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 )
         if self.format == "yuv420" and ((self.width or 0) % 2 or (self.height or 0) % 2):
             raise ValueError("yuv420 needs an even `width` and `height`")
+        if self.range and self.format != "yuv420":
+            raise ValueError('`range` is only for `format = "yuv420"`')
+
+    @property
+    def is_full_range(self) -> bool:
+        """The Pi's camera apps and ffmpeg's yuvj420p run from 0 to 255, other video from 16."""
+        return (
+            self.range == "full" if self.range else bool(_FULL.search(" ".join(self.command or ())))
+        )
 
 
 class Microcontroller(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from edgeq.agent import local
 from edgeq.agent.connection import Connection
 from edgeq.errors import DeviceUnavailable, EdgeqError, UsageError
+from edgeq.inputs.frame import Frame
 from edgeq.model.graph import Array
 from edgeq.model.normalisation import Normalisation
 from edgeq.runtime.runner import Runner, TensorSpec, checked_inputs
@@ -52,6 +53,11 @@ class AgentRunner(Runner):
 
     def predict(self, *samples: Any, top: int = 5, threshold: float | None = None) -> Prediction:
         return self._call(lambda c: c.predict(*samples, top=top, threshold=threshold))
+
+    def prepare(self, frame: Frame) -> None:
+        """Does the resizing for a later `predict`, without waiting for a call in another thread."""
+        if (serving := self._connection) and len(serving.inputs) == 1:
+            serving.task.encode([frame], serving.normalisation)
 
     def reset(self) -> None:
         with self._lock:

@@ -15,13 +15,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from edgeq.child import run_module
+from edgeq.codegen.cpu import instruction_set
 from edgeq.device.profiles import edgetpu_backend, own_backend, vendor_backend
 from edgeq.device.results import cache_entry, remember
 from edgeq.preflight.capabilities import BACKENDS, FORMAT, Backend, Capabilities
 from edgeq.runtime import vendor
-from edgeq.runtime.child import run_module
 from edgeq.runtime.edgetpu import find_tpus
-from edgeq.runtime.native.cpu import instruction_set
 
 OWN_FEATURES = (
     *("int4", "int8", "uint8", "accumulator-overflow", "large-multiplier", "no-bias"),

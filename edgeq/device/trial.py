@@ -9,12 +9,12 @@ import sys
 
 import numpy as np
 
+from edgeq.child import run_module
 from edgeq.device.results import cache_entry, remember
 from edgeq.errors import Finding, ModelRejected
 from edgeq.model.graph import Array
 from edgeq.model.spec import TensorSpec
 from edgeq.runtime import vendor
-from edgeq.runtime.child import run_module
 from edgeq.runtime.tflite import TFLiteRunner, refusal
 
 

@@ -4,44 +4,94 @@ import itertools
 from functools import lru_cache
 from math import gcd, prod
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from edgeq.errors import UsageError
-from edgeq.inputs.framing import WHOLE, Fit, Framing, Photo
+from edgeq.inputs.frame import Frame
+from edgeq.inputs.framing import WHOLE, Fit, Framing, Photo, Size, wanted_size
 from edgeq.inputs.units import NORMALISED, require_known_scale, require_matching_units
 from edgeq.model.graph import Array, Shape
 from edgeq.model.normalisation import Normalisation
 from edgeq.model.spec import TensorSpec
+
+if TYPE_CHECKING:
+    from edgeq.inputs.resample import Resampler
+
+_MOST_RESAMPLERS = 32
+_RESAMPLERS: dict[object, tuple["Resampler", Shape]] = {}  # with the shape of the input
 
 
 def encode_sample(
     sample: Any, spec: TensorSpec, normalisation: Normalisation | None, fit: Fit = "stretch"
 ) -> tuple[Array, Framing]:
     """One array, PIL image or image file as the model's input, and where a picture went in it."""
-    framing = WHOLE
     if spec.is_text:
-        return np.array(sample, ndmin=len(spec.shape)), framing
+        return np.array(sample, ndmin=len(spec.shape)), WHOLE
+    if isinstance(sample, Frame):
+        return _encode_frame(sample, sample.size, spec, normalisation, fit)
     if _is_picture(sample):
-        sample, framing = _pixels(sample, spec, fit)
+        return _encode_frame(*_opened(sample, spec), spec, normalisation, fit)
     array = np.asarray(sample)
     if array.dtype.kind not in "buif":
         raise UsageError(f"a sample is an image or an array of numbers, not of {array.dtype}.")
     arranged = arrange(array, spec)
-    if arranged is None and spec.image_shape and is_image(array):
-        pixels, framing = _pixels(array, spec, fit)
-        arranged = arrange(pixels, spec)
+    if (
+        is_image(array)
+        and spec.image_shape
+        and (arranged is None or array.shape == spec.image_shape)
+    ):
+        transparent = array.shape[2:] == (4,) and spec.image_shape[2] != 4
+        frame = _opened(array, spec)[0] if transparent else Frame.of(array)
+        return _encode_frame(frame, frame.size, spec, normalisation, fit)
     if arranged is None:
-        raise UsageError(
-            f'a sample of shape {list(array.shape)} does not fit input "{spec.name}", {spec}. '
-            "Give one sample at a time; only uint8 images are resized."
-        )
-    return encode(arranged, spec, normalisation), framing
+        raise _misfit(array.shape, spec)
+    return encode(arranged, spec, normalisation), WHOLE
+
+
+def _misfit(shape: Shape, spec: TensorSpec) -> UsageError:
+    return UsageError(
+        f'a sample of shape {list(shape)} does not fit input "{spec.name}", {spec}. '
+        "Give one sample at a time; only uint8 images are resized."
+    )
+
+
+def _encode_frame(
+    frame: Frame, original: Size, spec: TensorSpec, normalisation: Normalisation | None, fit: Fit
+) -> tuple[Array, Framing]:
+    """`original` is the picture's size before it was shrunk to this frame."""
+    plane = frame.planes[0]
+    key = (frame.colours, plane.shape, plane.strides[0], original, spec, normalisation, fit)
+    if not (known := _RESAMPLERS.get(key)):
+        if len(_RESAMPLERS) >= _MOST_RESAMPLERS:
+            _RESAMPLERS.clear()
+        known = _RESAMPLERS[key] = _resampler(frame, original, spec, normalisation, fit)
+    resampler, shape = known
+    if resampler not in frame.encoded:
+        frame.encoded[resampler] = resampler(frame).reshape(shape)
+    return frame.encoded[resampler], resampler.framing
+
+
+def _resampler(
+    like: Frame, original: Size, spec: TensorSpec, normalisation: Normalisation | None, fit: Fit
+) -> tuple["Resampler", Shape]:
+    from edgeq.inputs.resample import Resampler  # not needed by a caller who only runs tensors
+
+    height, width, channels = wanted_size(spec)
+    framing = Framing.of(original, (height or original[0], width or original[1]), fit)
+    first, shape = spec.channel_axis == 1, (*framing.canvas, channels)
+    result = (1, channels, *framing.canvas) if first else (1, *shape)[: len(spec.shape)]
+    if not spec.accepts(result):
+        raise _misfit(shape, spec)
+    every = np.tile(np.arange(256, dtype=np.uint8), (1, channels, 1, 1))
+    levels = encode(every if first else np.moveaxis(every, 1, 3), spec, normalisation)
+    tables = levels[0, :, 0] if first else levels[0, 0].T
+    return Resampler(like, framing, fit, tables, first), result
 
 
 def _is_picture(sample: Any) -> bool:
-    return isinstance(sample, str | PathLike | Photo) or hasattr(sample, "getbands")
+    return isinstance(sample, str | PathLike | Photo | Frame) or hasattr(sample, "getbands")
 
 
 def is_raw(sample: Any, sound: bool) -> bool:
@@ -133,10 +183,10 @@ def _byte_table(spec: TensorSpec, normalisation: Normalisation) -> bytes:
     return quantize(normalise(np.arange(256, dtype=np.uint8), spec, normalisation), spec).tobytes()
 
 
-def _pixels(image: Any, spec: TensorSpec, fit: Fit) -> tuple[Array, Framing]:
-    from edgeq.inputs.images import read_pixels  # Pillow is slow to import
+def _opened(image: Any, spec: TensorSpec) -> tuple[Frame, Size]:
+    from edgeq.inputs.images import open_for  # Pillow is slow to import
 
-    return read_pixels(image, spec, fit)
+    return open_for(image, spec)
 
 
 def is_image(array: Array) -> bool:

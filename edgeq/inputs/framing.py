@@ -2,6 +2,9 @@
 
 from typing import Literal, NamedTuple
 
+from edgeq.errors import UsageError
+from edgeq.model.spec import TensorSpec
+
 Size = tuple[int, int]  # height and width
 
 # A letterbox keeps the whole picture, between grey or black bars. A crop keeps its middle.
@@ -42,3 +45,14 @@ class Framing(NamedTuple):
 
 
 WHOLE = Framing()
+
+
+def wanted_size(spec: TensorSpec) -> tuple[int, int, int]:
+    """Height, width and channels; 0 where the model takes any size."""
+    if len(spec.shape) == 3 and spec.shape[0] == 1:  # grey, with no axis for channels
+        return spec.shape[1], spec.shape[2], 1
+    if spec.image_shape is None:
+        raise UsageError(f'input "{spec.name}" is {spec}, which is not an image. Give an array.')
+    sizes = list(spec.signature or spec.shape)
+    del sizes[spec.channel_axis or 0]
+    return max(sizes[1], 0), max(sizes[2], 0), spec.image_shape[2]

@@ -12,7 +12,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from edgeq.errors import UsageError
-from edgeq.inputs.framing import BARS, Fit, Framing, Photo, Size
+from edgeq.inputs.frame import Frame
+from edgeq.inputs.framing import Photo, Size, wanted_size
 from edgeq.model.graph import Array
 from edgeq.model.spec import TensorSpec
 
@@ -21,7 +22,6 @@ MAX_PIXELS = 80_000_000
 # Pillow hands EPS to Ghostscript, and knows the others by name only.
 _NOT_READ = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 _COMMON = ("JPEG", "PNG", "BMP")  # tried first, so that the other plugins need not be imported
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 @cache
@@ -81,31 +81,12 @@ def open_image(source: Any, at_least: int | None = None) -> tuple[Image.Image, S
     return image, size
 
 
-def open_for(source: Any, spec: TensorSpec, fit: Fit) -> tuple[Image.Image, Framing]:
-    """The image in the input's colours and still at any size, and where it will go."""
-    height, width, channels = _wanted(spec)
-    # Twice the size leaves the filter enough to average over.
+def open_for(source: Any, spec: TensorSpec) -> tuple[Frame, Size]:
+    """The image in the input's colours and still at any size, and its full size."""
+    height, width, channels = wanted_size(spec)
+    # At less than twice the size, the decoder's own shrinking would blur it.
     image, size = open_image(source, 2 * max(height, width) if height and width else None)
-    framing = Framing.of(size, (height or size[0], width or size[1]), fit)
-    if framing.size[0] * framing.size[1] > MAX_PIXELS:
-        raise UsageError(f"a picture of {size[1]} x {size[0]} is too long to crop. Cut it first.")
-    return to_mode(image, _MODES[channels]), framing
-
-
-def resized(image: Image.Image, size: Size) -> Image.Image:
-    return image.resize(size[::-1], Image.Resampling.BILINEAR)
-
-
-def read_pixels(source: Any, spec: TensorSpec, fit: Fit = "stretch") -> tuple[Array, Framing]:
-    """As uint8 [height, width, channels], at the input's size."""
-    image, framing = open_for(source, spec, fit)
-    image = resized(image, framing.size)
-    if framing.size != framing.canvas:
-        bars = (BARS.get(fit, 0),) * len(image.getbands())
-        canvas = Image.new(image.mode, framing.canvas[::-1], bars)
-        canvas.paste(image, framing.corner[::-1])
-        image = canvas
-    return np.asarray(image).reshape(*framing.canvas, -1), framing
+    return Frame.of(np.asarray(to_mode(image, "RGBA" if channels == 4 else "RGB"))), size
 
 
 def read_mask(file: str | PathLike[str] | Photo) -> Array:
@@ -132,14 +113,3 @@ def to_mode(image: Image.Image, mode: str) -> Image.Image:
         # What lies under transparent pixels is arbitrary; people see them as white.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)
-
-
-def _wanted(spec: TensorSpec) -> tuple[int, int, int]:
-    """Height, width and channels; 0 where the model takes any size."""
-    if len(spec.shape) == 3 and spec.shape[0] == 1:  # grey, with no axis for channels
-        return spec.shape[1], spec.shape[2], 1
-    if spec.image_shape is None:
-        raise UsageError(f'input "{spec.name}" is {spec}, which is not an image. Give an array.')
-    sizes = list(spec.signature or spec.shape)
-    del sizes[spec.channel_axis or 0]
-    return max(sizes[1], 0), max(sizes[2], 0), spec.image_shape[2]

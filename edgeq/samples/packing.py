@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from edgeq.errors import EdgeqError
-from edgeq.inputs.framing import Photo
+from edgeq.inputs.framing import Framing, Photo, wanted_size
 from edgeq.model.graph import Array
 from edgeq.samples import stored
 from edgeq.samples.samples import Progress, Samples
@@ -110,11 +110,17 @@ def _shrunk(
 
 def _photo(path: Path, task: Task[Any], exact: bool) -> Photo:
     """The smaller of the file itself and the very pixels that the model gets, if that is small."""
-    from edgeq.inputs import images  # Pillow is slow to import
+    from PIL import Image  # slow to import
 
-    image, framing = images.open_for(path, task.inputs[0], task.spec.fit)
-    if all(np.less_equal(framing.size, framing.original)):
-        image = images.resized(image, framing.size)
+    from edgeq.inputs import images
+    from edgeq.inputs.resample import resized
+
+    frame, original = images.open_for(path, task.inputs[0])
+    height, width, channels = wanted_size(task.inputs[0])
+    size = Framing.of(original, (height or original[0], width or original[1]), task.spec.fit).size
+    shrinks = all(np.less_equal(size, original))
+    pixels = resized(frame, size, channels) if shrinks else frame.planes[0]
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     with images.opened(path) as header:
         sendable = header.format == "JPEG" and not (exact or header.info.keys() & _PRIVATE)
     choices = [path.read_bytes()] if sendable and path.stat().st_size <= _MOST_PHOTO_BYTES else []
@@ -123,7 +129,7 @@ def _photo(path: Path, task: Task[Any], exact: bool) -> Photo:
     data = min(choices, key=len)
     if len(data) > _MOST_PHOTO_BYTES and not exact and image.mode != "RGBA":
         data = _encoded(image, "JPEG", quality=_QUALITY, optimize=True)
-    return Photo(data, framing.original)
+    return Photo(data, original)
 
 
 def _mask(path: Path, task: Task[Any]) -> Photo:

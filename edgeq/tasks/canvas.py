@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from edgeq.inputs.encode import is_image
-from edgeq.inputs.images import open_image, resized, to_mode
+from edgeq.inputs.images import open_image, to_mode
 from edgeq.model.graph import Array
 from edgeq.tasks.prediction import Class, Detection, Point
 
@@ -79,7 +79,7 @@ def canvas_of(sample: Any, at_least: int | None = None) -> Canvas | None:
     image, (height, width) = open_image(sample, at_least)
     if at_least or image.size != (width, height):  # a stored photo may have been stretched
         zoom = min((at_least or max(image.size)) / max(height, width), 1)
-        image = resized(image, (max(round(height * zoom), 1), max(round(width * zoom), 1)))
+        image = image.resize((max(round(width * zoom), 1), max(round(height * zoom), 1)))
     return Canvas(image)
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from edgeq.errors import UsageError
 from edgeq.model.graph import Array
 from edgeq.model.labels import Labels, align_labels
-from edgeq.model.spec import dequantize
+from edgeq.model.spec import TensorSpec, dequantize
 from edgeq.tasks.marks import Changes, Events, Marks, Score, area_under_curve, margin, signed
 from edgeq.tasks.prediction import Class, Prediction
 from edgeq.tasks.spec import TaskSpec
@@ -73,8 +73,10 @@ class Classes(Task[Array]):
     def predict(
         self, call: Call, names: Labels, top: int, threshold: float | None = None
     ) -> Prediction:
-        own = dequantize(call.outputs[0], self.outputs[0]).ravel()
-        best = best_classes(self.decode(call) if self._yes_or_no else own, names, top)
+        if self._yes_or_no:
+            best = best_classes(self.decode(call), names, top)
+        else:
+            best = best_classes(call.outputs[0].ravel(), names, top, self.outputs[0])
         return Prediction(self.name, call.outputs, self.outputs, best)
 
     def lines(self, prediction: Prediction) -> list[str]:
@@ -145,9 +147,14 @@ def fits(labels: Labels | None, classes: int) -> bool:
         return False
 
 
-def best_classes(scores: Array, names: Labels, top: int) -> tuple[Class, ...]:
-    order = np.argsort(-scores.astype(np.float64), kind="stable")[:top].tolist()
-    return tuple(Class(index, label_of(names, index), float(scores[index])) for index in order)
+def best_classes(
+    scores: Array, names: Labels, top: int, spec: TensorSpec | None = None
+) -> tuple[Class, ...]:
+    """With a `spec`, the scores are as stored, which makes them much quicker to sort."""
+    order = np.argsort(~scores if scores.dtype.kind in "iu" else -scores, kind="stable")[:top]
+    real = dequantize(scores[order], spec) if spec else scores[order]
+    rows = zip(order.tolist(), real.tolist(), strict=True)
+    return tuple(Class(index, label_of(names, index), float(score)) for index, score in rows)
 
 
 def class_lines(classes: Sequence[Class]) -> list[str]:

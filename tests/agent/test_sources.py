@@ -15,19 +15,18 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from edgeq.agent.board_config import Source
 from edgeq.agent.sources import SourceLost
-from edgeq.agent.sources.frames import read_frames, to_sample
+from edgeq.agent.sources.frames import read_frames
 from edgeq.agent.sources.pump import strong_enough
 from edgeq.agent.sources.rows import Windows, layout, parse_row
 from edgeq.errors import UsageError
+from edgeq.inputs.resample import resized
 from edgeq.model.builder import GraphBuilder
-from edgeq.model.spec import TensorSpec
 from edgeq.model.writer import write_model
 from edgeq.ota.link import Link
-from edgeq.tasks.task import Clues
-from edgeq.tasks.usage import recognise
 from tests.support import demo
 from tests.support.broker import eventually
 
@@ -91,7 +90,10 @@ def test_windows_slide_by_their_step(length, step, total, by_column):
 def test_frames_are_gathered_from_any_pieces_while_the_command_logs():
     script = "printf abc; head -c 300000 /dev/zero >&2; printf defgh1234; printf 5678; sleep 60"
     with closing(read_frames(camera(script))) as frames:
-        assert list(islice(frames, 2)) == [b"abcdefgh", b"12345678"]
+        assert [frame.planes[0].tobytes() for frame in islice(frames, 2)] == [
+            b"abcdefgh",
+            b"12345678",
+        ]
 
 
 @pytest.mark.parametrize(
@@ -131,18 +133,26 @@ def running(pid):
         return False
 
 
+RED = {"limited": [81] * 8 + [90] * 2 + [240] * 2, "full": [76] * 8 + [85] * 2 + [255] * 2}
+
+
 @pytest.mark.parametrize(
-    ("format", "frame"),
+    ("format", "frame", "words", "range"),
     [
-        ("rgb", [255, 0, 0] * 8),
-        ("bgr", [0, 0, 255] * 8),
-        ("yuv420", [81] * 8 + [90] * 2 + [240] * 2),  # red, in BT.601
+        ("rgb", [255, 0, 0] * 8, "", None),
+        ("bgr", [0, 0, 255] * 8, "", None),
+        ("yuv420", RED["limited"], "ffmpeg -pix_fmt yuv420p", None),
+        ("yuv420", RED["full"], "ffmpeg -pix_fmt yuvj420p", None),
+        ("yuv420", RED["full"], "rpicam-vid --codec yuv420", None),
+        ("yuv420", RED["limited"], "rpicam-vid --codec yuv420", "limited"),
     ],
 )
-def test_each_format_gives_the_same_colour(format, frame):
-    spec = TensorSpec("image", (1, 2, 4, 3), np.dtype(np.uint8))
-    pixels = to_sample(bytearray(frame), camera("", format), recognise(Clues([spec], [spec])))
-    np.testing.assert_allclose(pixels, np.broadcast_to([255, 0, 0], (2, 4, 3)), atol=3)
+def test_each_format_gives_the_same_colour(format, frame, words, range):
+    octal = "".join(f"\\{value:o}" for value in frame)
+    source = camera(f"printf '{octal}' # {words}", format)
+    with closing(read_frames(replace(source, range=range))) as frames:
+        pixels = resized(next(frames), (2, 4), 3)
+    np.testing.assert_allclose(pixels, np.broadcast_to([255, 0, 0], (2, 4, 3)), atol=1)
 
 
 def test_weak_answers_are_left_out():

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from edgeq.errors import UsageError
-from edgeq.inputs import encode, images
+from edgeq.inputs import encode
 from edgeq.model.normalisation import Normalisation
 from edgeq.model.spec import TensorSpec
 
@@ -20,8 +20,8 @@ def encode_sample(*arguments):
     return encode.encode_sample(*arguments)[0]
 
 
-def read_pixels(*arguments):
-    return images.read_pixels(*arguments)[0]
+def read_pixels(image, like):
+    return encode_sample(image, spec(like.shape, "uint8"), None)[0]
 
 
 @given(st.floats(0, 255), st.floats(1, 300), st.floats(0.002, 1), st.integers(-128, 127))

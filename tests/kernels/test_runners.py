@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 import edgeq
+from edgeq.codegen import cache
+from edgeq.codegen.cpu import instruction_set
 from edgeq.model.builder import GraphBuilder
 from edgeq.model.graph import Graph
 from edgeq.model.writer import write_model
-from edgeq.runtime.native import cache
 from edgeq.runtime.native.compiler import compile_model
-from edgeq.runtime.native.cpu import instruction_set
 from edgeq.runtime.native.runner import load, load_cached
 from tests.support import demo
 from tests.support.kernels import OWN_ISAS, assert_same

@@ -13,11 +13,19 @@ from tests.rigs.arm import launcher, prepare
 from tests.rigs.container import CHECKOUT
 
 BEST = {"a53": "neon", "a72": "neon-a72", "a76": "neon-dot"}
+QUICK = "native_equals or extreme or threads_give or cached_load or (machine_code and yuv)"
 
 
 def run_as(core, quick):
-    tests = ["tests/kernels", "-q", "-p", "no:cacheprovider", "--timeout=3000"]
-    selection = ["-k", "(native_equals or extreme or threads_give or cached_load) and not network"]
+    tests = [
+        "tests/kernels",
+        "tests/inputs/test_resample.py",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "--timeout=3000",
+    ]
+    selection = ["-k", f"({QUICK}) and not network"]
     settings = {"EDGEQ_TEST_ISA": BEST[core], "EDGEQ_TEST_EXAMPLES": "2" if quick else "6"}
     done = subprocess.run(
         [launcher(core), "-m", "pytest", *tests, *(selection if quick else [])],

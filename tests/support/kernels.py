@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from edgeq.runtime.native.cpu import instruction_sets
+from edgeq.codegen.cpu import instruction_sets
 
 EXAMPLES = int(os.environ.get("EDGEQ_TEST_EXAMPLES", "6"))
 OWN_ISAS = list(instruction_sets())

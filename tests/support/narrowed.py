@@ -9,9 +9,9 @@ from unittest import mock
 
 import numpy as np
 
+from edgeq.codegen.ir import Function, Var
+from edgeq.codegen.isa import ISAS
 from edgeq.runtime.native import compiler
-from edgeq.runtime.native.ir import Function, Var
-from edgeq.runtime.native.isa import ISAS
 
 NARROWED = {f"{name}-narrowed": ISAS[name] for name in ("avx512", "avx512-vbmi")}
 

@@ -216,6 +216,50 @@ def swish(d):
 
 
 @layer
+def split_and_joined(d):
+    """As in YOLO: an activation, slices of channels, a residual, and a layer over all the parts."""
+    y = d.convolved(d.image(), d.pick([(1, 1), (3, 3)]), d.pick([16, 24, 37]), padding="SAME")
+    y = d.op("MUL", [y, d.op("LOGISTIC", [y], scale=1 / 256, zero_point=d.lowest)], **d.scaled())
+    cut, parts = d.number(7, y.shape[3] - 8), []
+    for start, count in ((0, cut), (cut, y.shape[3] - cut)):
+        shape = (*y.shape[:3], count)
+        parts.append(d.op("SLICE", [y, d.constant([0, 0, 0, start]), d.constant(shape)], shape))
+    for _ in range(d.number(0, 3)):
+        same = {"scale": y.quantization.scale, "zero_point": y.quantization.zero_point}
+        parts.append(d.op("ADD", [parts[-1], d.convolved(parts[-1], (1, 1))], **same))
+    shape = (*y.shape[:3], sum(part.shape[3] for part in parts))
+    return d.convolved(d.op("CONCATENATION", parts, shape, axis=3), (1, 1), d.pick([8, 19, 40]))
+
+
+@layer
+def decayed(d):
+    """Most channels of its layers are constant, by zero weights or by a bias that swamps them."""
+
+    def dying(x, size, channels, **options):
+        depthwise = channels is None
+        shape = (1, *size, x.shape[3]) if depthwise else (channels, *size, x.shape[3])
+        weights, bias, output = d.filters(x, shape, 3 * depthwise)
+        fate, q = d.random.choice(3, len(bias), p=[0.3, 0.4, 0.3]), weights.quantization
+        values = np.array(weights.data).swapaxes(0, 3 * depthwise)
+        values[fate == 1] = q.zero_point
+        values = values.swapaxes(0, 3 * depthwise)
+        weights = d.constant(values, d.type, q.scales, q.zero_points, axis=3 * depthwise)
+        bias = np.where(fate == 2, d.pick([-1, 1]) * 2**28, bias)
+        return d.conv(x, weights, bias, depthwise=depthwise, **options, **output)
+
+    x = dying(d.image((6, 6), 8), (1, 1), d.pick([40, 67]), activation=d.pick(["NONE", "RELU"]))
+    for _ in range(d.number(0, 2)):
+        match d.pick(["depthwise", "table", "pool"]):
+            case "depthwise":
+                x = dying(x, (2, 2), None, padding=d.pick(["SAME", "VALID"]))
+            case "table":
+                x = d.op("LEAKY_RELU", [x], alpha=0.1)
+            case _:
+                x = pooled(d, d.pick(["MAX_POOL_2D", "AVERAGE_POOL_2D"]), x, (2, 2), (1, 1), "SAME")
+    return d.convolved(x, d.pick([(1, 1), (1, 1), (3, 3)]), 9, padding=d.pick(["SAME", "VALID"]))
+
+
+@layer
 def network(d):
     x = d.data((1, d.number(40, 90), d.number(40, 90), d.pick([3, 8, 13])))
     for _ in range(d.number(3, 6)):

@@ -140,6 +140,7 @@ def batch_matmul(d):
     d.type, d.lowest = "int8", -128
     rows, depth, columns = (d.pick(CHANNELS) for _ in range(3))
     batches = d.pick([((), ()), ((1, 2), (1, 2)), ((3,), ()), ((1,), (2,)), ((2, 1), (1, 3))])
+    batches = d.pick([batches, batches, ((1, 2), (5, 2)), ((2, 3, 1), (3, 2))])
     turned = {"adj_x": d.pick([True, False]), "adj_y": d.pick([True, False])}
     a = d.data((*batches[0], *(rows, depth)[:: -1 if turned["adj_x"] else 1]))
     shape = (*batches[1], *(depth, columns)[:: -1 if turned["adj_y"] else 1])

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
 
 from edgeq.agent.doctor.diagnosis import Diagnosis, ok, problem, warning
+from edgeq.codegen.cpu import instruction_set
 from edgeq.device.probe import probed
 from edgeq.runtime import vendor
-from edgeq.runtime.native.cpu import instruction_set
 
 
 def backends() -> Iterator[Diagnosis]:

@@ -9,53 +9,25 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
-
-import numpy as np
-from PIL import Image
 
 from edgeq.agent.board_config import Source
 from edgeq.agent.sources import SourceLost
-from edgeq.inputs.framing import Framing
-from edgeq.tasks.task import Task
+from edgeq.inputs.frame import Colours, Frame
 
 _BYTES_PER_PIXEL = {"rgb": 3, "bgr": 3, "gray": 1, "yuv420": 1.5}
 # How H.264, MJPEG and Y4M begin. Read as pixels, they would give answers that look plausible.
 _ENCODED = re.compile(rb"\0\0\0\x01[\x27\x67]|\xff\xd8\xff[\xdb\xe0\xe1]|YUV4MPEG2")
 # ffmpeg quotes a camera's whole URL, whose login, path or query may hold its password.
 _URL = re.compile(r"(\w://)(?:\S*@)?([^\s/?]*)(?:\S*[^\s:.,'])?")
-# Video keeps to 16..235 for brightness and 16..240 for colour, where Pillow expects 0..255.
-_LUMA = [min(max(round((v - 16) * 255 / 219), 0), 255) for v in range(256)]
-_CHROMA = [min(max(round((v - 128) * 255 / 224) + 128, 0), 255) for v in range(256)]
 
 
-def _size(source: Source) -> tuple[int, int]:
-    assert source.width and source.height
-    return source.width, source.height
-
-
-def to_sample(frame: bytearray, source: Source, task: Task[Any]) -> Any:
-    """A frame as something that `predict` takes."""
-    width, height = _size(source)
-    values = np.frombuffer(frame, np.uint8)
-    if source.format != "yuv420":
-        pixels = values.reshape(height, width, -1)
-        return pixels[:, :, ::-1] if source.format == "bgr" else pixels
-    luma = values[: width * height].reshape(height, width)
-    blue, red = values[width * height :].reshape(2, height // 2, width // 2)
-    canvas = (task.inputs[0].image_shape or (height, width))[:2]
-    rows, columns = Framing.of((height, width), canvas, task.spec.fit).size
-    planes = [  # shrunk first, so that the colours of only the model's few pixels are worked out
-        Image.fromarray(plane).resize((columns, rows), Image.Resampling.BILINEAR).point(table)
-        for plane, table in ((luma, _LUMA), (blue, _CHROMA), (red, _CHROMA))
-    ]
-    return np.asarray(Image.merge("YCbCr", planes).convert("RGB"))
-
-
-def read_frames(source: Source) -> Iterator[bytearray]:
+def read_frames(source: Source) -> Iterator[Frame]:
     """Run the command, and yield its frames until that raises `SourceLost`."""
-    assert source.command and source.format
-    width, height = _size(source)
+    assert source.command and source.format and source.width and source.height
+    width, height = source.width, source.height
+    colours: Colours = source.format
+    if colours == "yuv420" and source.is_full_range:
+        colours = "yuv420-full"
     size, name = int(width * height * _BYTES_PER_PIXEL[source.format]), source.command[0]
     with _running(source.command) as (output, complaints):
         frame, filled, frames, said = bytearray(size), 0, 0, b""
@@ -83,7 +55,7 @@ def read_frames(source: Source) -> Iterator[bytearray]:
                 raise SourceLost(f"{name} ended{cut}{_last(said)}")
             filled += count
             if filled == size:
-                yield frame
+                yield Frame.of_video(frame, width, height, colours)
                 frame, filled, frames = bytearray(size), 0, frames + 1
                 deadline = time.monotonic() + source.timeout
 

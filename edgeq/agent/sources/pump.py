@@ -1,5 +1,6 @@
 """One source's process. It reads the source without pause, and the model takes the newest sample.
 
+A thread resizes each frame while the model is busy with one before it.
 Standard input brings one `Job`, and its end stops the process. Standard output carries a line for
 each result and, when they change, for the counts.
 """
@@ -21,18 +22,20 @@ from edgeq.agent.client import AgentRunner, connect
 from edgeq.agent.sources import frames, rows
 from edgeq.agent.sources.supervisor import RESULT, STATS, Job, pauses
 from edgeq.errors import EdgeqError
+from edgeq.inputs.frame import Frame
 from edgeq.ota.messages import LARGEST_MESSAGE, SourceStats
 
 # A serial port delivers rows in bursts, so a few windows may wait. Frames may not.
 _WAITING_WINDOWS = 16
 
+Taken = tuple[int, float, Any]  # a sample, after its number and its time
+
 
 class Pump:
     def __init__(self, job: Job) -> None:
         self._job, self._source = job, job.source
-        self._waiting: deque[tuple[int, float, Any]] = deque(
-            maxlen=1 if job.source.command else _WAITING_WINDOWS
-        )
+        most = 1 if job.source.command else _WAITING_WINDOWS
+        self._unprepared, self._waiting = deque[Taken](maxlen=most), deque[Taken](maxlen=most)
         self._changed = threading.Condition()  # also guards the counts and standard output
         self._counts: Counter[str] = Counter()
         self._problem: str | None = None
@@ -41,6 +44,7 @@ class Pump:
 
     def run(self) -> None:
         runner = self._connect()
+        _in_background(lambda: self._prepare(runner))
         _in_background(lambda: self._infer(runner))
         waits = pauses()
         while True:
@@ -48,7 +52,11 @@ class Pump:
             try:
                 with closing(self._samples(runner)) as samples:
                     for sample in samples:
-                        self._offer(sample)
+                        with self._changed:
+                            self._counts["frames"] += 1
+                            self._offer(
+                                self._unprepared, (self._counts["frames"], time.time(), sample)
+                            )
             except EdgeqError as error:
                 self._count("reconnects", error)
             waits = pauses() if self._counts["frames"] > before else waits
@@ -84,21 +92,29 @@ class Pump:
             except EdgeqError as error:
                 self._count("errors", error)
 
-    def _offer(self, sample: Any) -> None:
+    def _offer(self, queue: deque[Taken], taken: Taken) -> None:
         with self._changed:
-            self._counts["frames"] += 1
-            self._counts["dropped"] += len(self._waiting) == self._waiting.maxlen
-            self._waiting.append((self._counts["frames"], time.time(), sample))
-            self._changed.notify()
+            self._counts["dropped"] += len(queue) == queue.maxlen
+            queue.append(taken)
+            self._changed.notify_all()
+
+    def _take(self, queue: deque[Taken]) -> Taken:
+        with self._changed:
+            self._changed.wait_for(lambda: queue)
+            return queue.popleft()
+
+    def _prepare(self, runner: AgentRunner) -> None:
+        while True:
+            taken = self._take(self._unprepared)
+            if isinstance(taken[2], Frame):
+                with suppress(EdgeqError):  # `predict` will meet it too
+                    runner.prepare(taken[2])
+            self._offer(self._waiting, taken)
 
     def _infer(self, runner: AgentRunner) -> None:
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting)
-                number, taken, sample = self._waiting.popleft()
+            number, taken, sample = self._take(self._waiting)
             try:
-                if self._source.command:
-                    sample = frames.to_sample(sample, self._source, runner.task)
                 answer = runner.predict(
                     sample, top=self._source.top, threshold=self._source.min_score
                 ).to_json()

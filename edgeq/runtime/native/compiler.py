@@ -3,15 +3,16 @@
 Run as a program, this is the short-lived process that keeps LLVM out of the one that serves.
 """
 
-import pickle
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
 import numpy as np
 
-from edgeq.errors import EdgeqError
+from edgeq.codegen.cache import answer_request
+from edgeq.codegen.emit import machine_code
+from edgeq.codegen.ir import Function
+from edgeq.codegen.isa import ISAS
 from edgeq.lowering.lower import lower
 from edgeq.lowering.program import Step, Value
 from edgeq.model.ending import Ending
@@ -19,12 +20,9 @@ from edgeq.model.graph import Graph, Shape, Tensor
 from edgeq.model.reader import read_model
 from edgeq.model.spec import TensorSpec
 from edgeq.runtime.native.arena import Address, Buffer, pack
-from edgeq.runtime.native.codegen import machine_code
 from edgeq.runtime.native.driver import driver
 from edgeq.runtime.native.entry import Entry
 from edgeq.runtime.native.executable import Executable, Field, HostStep, Layer, Place, Region
-from edgeq.runtime.native.ir import Function
-from edgeq.runtime.native.isa import ISAS
 from edgeq.runtime.native.kernels.kernel import ALIGNMENT, OVERREAD, round_up
 from edgeq.runtime.native.plan import Plan
 from edgeq.runtime.native.prepare import prepare
@@ -182,8 +180,4 @@ def _numbers(*numbers: int) -> list[Word]:
 
 
 if __name__ == "__main__":
-    try:
-        answer: Executable | EdgeqError = compile_model(*pickle.load(sys.stdin.buffer))
-    except EdgeqError as error:
-        answer = error
-    pickle.dump(answer, sys.stdout.buffer, protocol=5)
+    answer_request(compile_model)

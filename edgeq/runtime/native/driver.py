@@ -10,9 +10,9 @@ lane publishes the last stage that was claimed and the last that is done; neithe
 
 from collections.abc import Callable
 
+from edgeq.codegen.ir import Function, Index, Var
+from edgeq.codegen.isa.base import Isa
 from edgeq.runtime.native.executable import Field, Pool
-from edgeq.runtime.native.ir import Function, Index, Var
-from edgeq.runtime.native.isa.base import Isa
 
 STAGE_BITS = 20
 _STAGE_MASK = (1 << STAGE_BITS) - 1

@@ -7,8 +7,8 @@ None and leaves them to Python. `machine.py` builds the table that it reads.
 
 from collections.abc import Iterator
 
+from edgeq.codegen.ir import Function, Index, Var
 from edgeq.runtime.native.executable import ENTRY_WORDS
-from edgeq.runtime.native.ir import Function, Index, Var
 
 _TYPE = object.__basicsize__ - 8
 _DATA, _RANK, _SHAPE, _, _, _DTYPE, _FLAGS = range(object.__basicsize__, _TYPE + 64, 8)

@@ -6,11 +6,11 @@ from math import prod
 
 import numpy as np
 
+from edgeq.codegen.isa.base import Isa
 from edgeq.lowering.primitives import Move, Pad, Reshape
 from edgeq.lowering.program import Step, Value
 from edgeq.lowering.windows import Conv, Window
 from edgeq.model.graph import Shape
-from edgeq.runtime.native.isa.base import Isa
 from edgeq.runtime.native.kernels import winograd
 from edgeq.runtime.native.kernels.conv import Geometry, best_tile
 

@@ -1,7 +1,6 @@
 """An executable in memory, with its arena and its helper threads."""
 
 import ctypes
-import mmap
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from edgeq.codegen.pages import executable_pages, libc, pages
 from edgeq.lowering.program import Primitive
 from edgeq.model.graph import Array
 from edgeq.runtime.native.executable import (
@@ -22,7 +22,6 @@ from edgeq.runtime.native.executable import (
     Region,
 )
 
-_libc = ctypes.CDLL(None, use_errno=True)
 _Function = ctypes.CFUNCTYPE(None)  # ctypes lets go of the GIL around these
 _NAME, _METH_O = ctypes.create_string_buffer(b"infer"), 8
 _new_builtin = ctypes.PYFUNCTYPE(
@@ -35,20 +34,14 @@ _free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", cty
 class Machine:
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
-        code = _pages(len(executable.code))
-        code[:] = np.frombuffer(executable.code, np.uint8)
-        # The kernel brings ARM's instruction cache up to date when a page becomes executable.
-        access = mmap.PROT_READ | mmap.PROT_EXEC
-        if _libc.mprotect(_pointer(code), ctypes.c_size_t(len(code)), access):
-            reason = "cannot run generated code; is MemoryDenyWriteExecute set?"
-            raise OSError(ctypes.get_errno(), reason)
-        pool = _pages(Pool.CLAIMED + Pool.LANE * executable.lanes)
+        code = executable_pages(executable.code)
+        pool = pages(Pool.CLAIMED + Pool.LANE * executable.lanes)
         pool.view(np.int64)[Pool.SYSCALL // 8] = _symbol("syscall")
         self._words = executable.words.copy()
         self.regions = {
             Region.CODE: code,
             Region.CONSTANTS: executable.constants,
-            Region.ARENA: _pages(executable.arena_bytes),
+            Region.ARENA: pages(executable.arena_bytes),
             Region.WORDS: self._words.view(np.uint8),
             Region.POOL: pool,
         }
@@ -145,13 +138,9 @@ def _run_in_numpy(primitive: Primitive, inputs: list[Array], outputs: list[Array
         output[...] = result
 
 
-def _pages(size: int) -> Array:
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
-
-
 def _pointer(array: Array) -> ctypes.c_void_p:
     return ctypes.c_void_p(array.ctypes.data)
 
 
 def _symbol(name: str) -> int:
-    return ctypes.cast(_libc[name], ctypes.c_void_p).value or 0
+    return ctypes.cast(libc[name], ctypes.c_void_p).value or 0

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from edgeq.codegen.isa.base import Isa
 from edgeq.lowering.primitives import ArgMax, Bilinear, Lookup, MatMul, Quantize, Softmax
 from edgeq.lowering.program import Program, Step, Value
 from edgeq.lowering.windows import AveragePool, Conv, MaxPool, SumPool
 from edgeq.runtime.native.arena import Address, Buffer
 from edgeq.runtime.native.executable import Region
-from edgeq.runtime.native.isa.base import Isa
 from edgeq.runtime.native.kernels import (
     conv,
     depthwise,

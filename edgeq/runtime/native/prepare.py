@@ -7,6 +7,8 @@ from math import prod
 
 import numpy as np
 
+from edgeq.codegen.isa.base import Isa
+from edgeq.codegen.isa.scaling import MAX_SUM
 from edgeq.lowering.primitives import (
     ArgMax,
     Bilinear,
@@ -24,8 +26,6 @@ from edgeq.lowering.simplify import simplify, tabulate
 from edgeq.lowering.windows import AveragePool, Conv, MaxPool, SumPool
 from edgeq.model.graph import Array
 from edgeq.runtime.native.fusion import fuse
-from edgeq.runtime.native.isa.base import Isa
-from edgeq.runtime.native.isa.scaling import MAX_SUM
 from edgeq.runtime.native.kernels.elementwise import Repeating, held_table
 from edgeq.runtime.native.layout import lay_out_conv, lay_out_sum, moved, padded
 from edgeq.runtime.native.pruning import prune

@@ -1,14 +1,10 @@
 """The native backend's Runner, and how it gets its executable."""
 
-import mmap
-import pickle
 from collections.abc import Sequence
 
-from edgeq.errors import EdgeqError
+from edgeq.codegen import cache
+from edgeq.codegen.cpu import instruction_set
 from edgeq.model.graph import Array, Shape
-from edgeq.runtime.child import run_module
-from edgeq.runtime.native import cache
-from edgeq.runtime.native.cpu import instruction_set
 from edgeq.runtime.native.executable import Executable
 from edgeq.runtime.native.machine import Machine
 from edgeq.runtime.runner import Runner, checked_inputs
@@ -18,40 +14,14 @@ _MOST_SHAPES = 8  # kept loaded, for a model whose input shapes vary
 
 def load(model: bytes, threads: int = 1, shapes: Sequence[Shape] | None = None) -> "NativeRunner":
     """For a model that has passed the check."""
-    settings = (instruction_set(), threads, shapes)
-    key = cache.key(model, *settings)
-    executable = cache.read(key)
-    if executable is None:
-        entry = cache.serialise(key, _compile_elsewhere(model, *settings))
-        cache.write(key, entry)
-        executable = cache.read(key) or _from_memory(entry)
+    compiler = "edgeq.runtime.native.compiler"
+    executable = cache.load(compiler, model, instruction_set(), threads, shapes)
     return NativeRunner(executable, threads)
 
 
 def load_cached(model: bytes, threads: int = 1) -> "NativeRunner | None":
     executable = cache.read(cache.key(model, instruction_set(), threads, None))
     return NativeRunner(executable, threads) if executable else None
-
-
-def _compile_elsewhere(*arguments: object) -> Executable:
-    """LLVM takes 40 MB that a process never gives back."""
-    request = pickle.dumps(arguments)
-    outcome = run_module("edgeq.runtime.native.compiler", stdin=request, deadline=None)
-    if outcome.failure:
-        raise EdgeqError(
-            f"the compiler failed: {outcome.last_words or f'it {outcome.failure}'}. "
-            "If memory is not short, please report this, and use another backend meanwhile."
-        )
-    answer: Executable | EdgeqError = pickle.loads(outcome.output)
-    if isinstance(answer, EdgeqError):
-        raise answer
-    return answer
-
-
-def _from_memory(entry: bytes) -> Executable:
-    pages = mmap.mmap(-1, len(entry))
-    pages.write(entry)
-    return cache.deserialise(memoryview(pages))
 
 
 class NativeRunner(Runner):

@@ -14,11 +14,11 @@ from itertools import groupby, product
 
 import numpy as np
 
+from edgeq.codegen.ir import Index, Var
+from edgeq.codegen.isa.base import Isa, Product, Quads
 from edgeq.lowering.program import Step
 from edgeq.lowering.windows import Conv, Window
 from edgeq.model.graph import Array
-from edgeq.runtime.native.ir import Index, Var
-from edgeq.runtime.native.isa.base import Isa, Product, Quads
 from edgeq.runtime.native.kernels.finish import Finish
 from edgeq.runtime.native.kernels.kernel import (
     Call,

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from edgeq.codegen.ir import Index, Var
+from edgeq.codegen.isa.neon import Neon, long_product
 from edgeq.lowering.program import Step
 from edgeq.lowering.windows import Conv
 from edgeq.model.graph import Array
-from edgeq.runtime.native.ir import Index, Var
-from edgeq.runtime.native.isa.neon import Neon, long_product
 from edgeq.runtime.native.kernels.finish import Finish
 from edgeq.runtime.native.kernels.kernel import (
     Call,

@@ -9,12 +9,12 @@ from functools import partial
 
 import numpy as np
 
+from edgeq.codegen.ir import Var
+from edgeq.codegen.isa.base import Isa
+from edgeq.codegen.isa.scaling import Sums
 from edgeq.lowering.primitives import Add, Lookup, Multiply, Quantize
 from edgeq.lowering.program import Step
 from edgeq.model.graph import Array
-from edgeq.runtime.native.ir import Var
-from edgeq.runtime.native.isa.base import Isa
-from edgeq.runtime.native.isa.scaling import Sums
 from edgeq.runtime.native.kernels.finish import byte_table, held_entries
 from edgeq.runtime.native.kernels.kernel import Call, Kernel, in_step
 

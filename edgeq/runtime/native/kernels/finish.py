@@ -5,12 +5,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from edgeq.codegen.ir import Var
+from edgeq.codegen.isa.base import Isa, Table
+from edgeq.codegen.isa.scaling import Sums
 from edgeq.lowering.fixed_point import Requantize
 from edgeq.lowering.windows import Conv
 from edgeq.model.graph import Array
-from edgeq.runtime.native.ir import Var
-from edgeq.runtime.native.isa.base import Isa, Table
-from edgeq.runtime.native.isa.scaling import Sums
 from edgeq.runtime.native.kernels.kernel import Call, Span, store_spans
 
 

@@ -10,9 +10,9 @@ from operator import mul
 
 import numpy as np
 
+from edgeq.codegen.isa.base import Isa
 from edgeq.lowering.program import Step, Value
 from edgeq.model.graph import Array
-from edgeq.runtime.native.isa.base import Isa
 from edgeq.runtime.native.kernels.kernel import Call, Kernel
 from edgeq.runtime.native.kernels.shuffle import shuffle
 from edgeq.runtime.native.kernels.strided import Axis, Box, Boxes, boxes, copy_run

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from edgeq.codegen.ir import Function, Var
 from edgeq.lowering.windows import Window
 from edgeq.model.graph import Array
 from edgeq.runtime.native.executable import Field
-from edgeq.runtime.native.ir import Function, Var
 
 OVERREAD = 64
 ALIGNMENT = 64

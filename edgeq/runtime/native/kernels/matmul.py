@@ -11,12 +11,12 @@ from itertools import product
 
 import numpy as np
 
+from edgeq.codegen.ir import Index, Var
+from edgeq.codegen.isa.base import Isa
+from edgeq.codegen.isa.scaling import Sums
 from edgeq.lowering.primitives import MatMul
 from edgeq.lowering.program import Step
 from edgeq.lowering.windows import Window
-from edgeq.runtime.native.ir import Index, Var
-from edgeq.runtime.native.isa.base import Isa
-from edgeq.runtime.native.isa.scaling import Sums
 from edgeq.runtime.native.kernels.conv import Geometry, best_tile
 from edgeq.runtime.native.kernels.finish import Finish
 from edgeq.runtime.native.kernels.kernel import Call, Kernel, round_up

@@ -6,11 +6,11 @@ from math import prod
 
 import numpy as np
 
+from edgeq.codegen.ir import Index, Var
+from edgeq.codegen.isa.base import Isa
+from edgeq.codegen.isa.scaling import Sums
 from edgeq.lowering.program import Step
 from edgeq.lowering.windows import AveragePool, MaxPool, SumPool, Window
-from edgeq.runtime.native.ir import Index, Var
-from edgeq.runtime.native.isa.base import Isa
-from edgeq.runtime.native.isa.scaling import Sums
 from edgeq.runtime.native.kernels.kernel import (
     Call,
     Kernel,

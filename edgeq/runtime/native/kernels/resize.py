@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from edgeq.codegen.ir import Index, Var
+from edgeq.codegen.isa.base import Isa
 from edgeq.lowering.primitives import Bilinear, Neighbours
 from edgeq.lowering.program import Step
-from edgeq.runtime.native.ir import Index, Var
-from edgeq.runtime.native.isa.base import Isa
 from edgeq.runtime.native.kernels.kernel import (
     OVERREAD,
     Call,

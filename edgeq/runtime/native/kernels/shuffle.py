@@ -5,10 +5,10 @@ from math import gcd
 
 import numpy as np
 
+from edgeq.codegen.ir import Var
+from edgeq.codegen.isa.base import Isa
 from edgeq.lowering.program import Step
 from edgeq.model.graph import Array
-from edgeq.runtime.native.ir import Var
-from edgeq.runtime.native.isa.base import Isa
 from edgeq.runtime.native.kernels.kernel import Call, Kernel
 
 _MOST_LOADS = 6  # for one output vector

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from edgeq.codegen.ir import Var
+from edgeq.codegen.isa.base import Isa
 from edgeq.lowering.fixed_point import RECIPROCAL_START, RECIPROCAL_STEPS
 from edgeq.lowering.primitives import ArgMax, Softmax
 from edgeq.lowering.program import Step
-from edgeq.runtime.native.ir import Var
-from edgeq.runtime.native.isa.base import Isa
 from edgeq.runtime.native.kernels.kernel import Call, Kernel, ceil_div, in_step, round_up
 
 _MOST_ROWS, _MOST_VALUES = 64, 2048  # at a time

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
+from edgeq.codegen.ir import Index, Var
+from edgeq.codegen.isa.base import Isa, zipped
 from edgeq.lowering.program import Step
-from edgeq.runtime.native.ir import Index, Var
-from edgeq.runtime.native.isa.base import Isa, zipped
 from edgeq.runtime.native.kernels.kernel import OVERREAD, Call, Kernel, ceil_div
 
 _SQUARE = 16

@@ -21,12 +21,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from edgeq.codegen.ir import Index, Var
+from edgeq.codegen.isa.base import Isa
+from edgeq.codegen.isa.words import Words
 from edgeq.lowering.program import Step, Value
 from edgeq.lowering.windows import Conv, Window
 from edgeq.model.graph import Array
-from edgeq.runtime.native.ir import Index, Var
-from edgeq.runtime.native.isa.base import Isa
-from edgeq.runtime.native.isa.words import Words
 from edgeq.runtime.native.kernels.finish import Finish, sums_of
 from edgeq.runtime.native.kernels.kernel import (
     Call,
@@ -332,8 +332,8 @@ class _Convolution:
                         for i, halfway in enumerate([*zip(*columns, strict=True)][row : row + 2]):
                             for k, word in enumerate(_weights_at_points(halfway), i * SIDE):
                                 (made + at * 2 + k * pitch).store(word)
-            for k in f.range(0, THIRD):
-                yield first + k, made + k * pitch
+            for point in f.range(0, THIRD):
+                yield first + point, made + point * pitch
 
     def _products(self, block: Index, count: Var) -> None:
         f, blocking, width = self.f, self.blocking, self.isa.width

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from edgeq.codegen.ir import Var
+from edgeq.codegen.isa.base import Product, Quads
+from edgeq.codegen.isa.scaling import Scaler, Sums, WideScaler
+from edgeq.codegen.isa.words import Broadcast
+from edgeq.codegen.isa.x86 import X86
 from edgeq.model.graph import Array
-from edgeq.runtime.native.ir import Var
-from edgeq.runtime.native.isa.base import Product, Quads
-from edgeq.runtime.native.isa.scaling import Scaler, Sums, WideScaler
-from edgeq.runtime.native.isa.words import Broadcast
-from edgeq.runtime.native.isa.x86 import X86
 
 
 class Avx2(X86):

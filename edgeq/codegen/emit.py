@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from edgeq.runtime.native.isa.base import Isa
+from edgeq.codegen.isa.base import Isa
 
 _ALLOCATED, _SYMBOL_TABLE, _RELOCATIONS = 2, 2, 4
 _X86_RELATIVE = (2, 4)  # PC32, PLT32

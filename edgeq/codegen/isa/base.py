@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from edgeq.codegen.ir import Function, Var
+from edgeq.codegen.isa.scaling import Scaler, Sums, half_of, tops_of
+from edgeq.codegen.isa.words import Words
 from edgeq.lowering.fixed_point import high_multiply
 from edgeq.model.graph import Array
-from edgeq.runtime.native.ir import Function, Var
-from edgeq.runtime.native.isa.scaling import Scaler, Sums, half_of, tops_of
-from edgeq.runtime.native.isa.words import Words
 
 Quads = tuple[Var, ...]  # a vector of quads, in whatever form `dot` wants
 Product = tuple[int, Quads, Quads]  # which total it is for, the activations and the weights

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from edgeq.codegen.ir import Var
 from edgeq.lowering.fixed_point import Requantize, saturate
 from edgeq.model.graph import Array
-from edgeq.runtime.native.ir import Var
 
 if TYPE_CHECKING:
-    from edgeq.runtime.native.isa.base import Isa
+    from edgeq.codegen.isa.base import Isa
 
 MAX_SUM = 2**30 - 2**12  # of products, before the bias
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from edgeq.codegen.ir import Function, Var
+from edgeq.codegen.isa.base import Isa, Table
+from edgeq.codegen.isa.scaling import Scaler, Sums, WideScaler
 from edgeq.model.graph import Array
-from edgeq.runtime.native.ir import Function, Var
-from edgeq.runtime.native.isa.base import Isa, Table
-from edgeq.runtime.native.isa.scaling import Scaler, Sums, WideScaler
 
 
 class Arm(Isa):

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from edgeq.codegen.ir import Var
 from edgeq.model.graph import Array
-from edgeq.runtime.native.ir import Var
 
 _UNROLLED_PRODUCTS = 3 << 10  # for each lane of a vector
 

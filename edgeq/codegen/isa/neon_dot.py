@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from edgeq.runtime.native.ir import Var
-from edgeq.runtime.native.isa.arm import Arm
-from edgeq.runtime.native.isa.base import Product, Quads
+from edgeq.codegen.ir import Var
+from edgeq.codegen.isa.arm import Arm
+from edgeq.codegen.isa.base import Product, Quads
 
 
 class NeonDot(Arm):

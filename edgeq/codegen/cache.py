@@ -1,4 +1,4 @@
-"""Compiled models on disk, so that a model is compiled once for each CPU and edgeq version.
+"""Compiles in a child process, once for each CPU and edgeq version, and keeps the result on disk.
 
 An entry is a header, a pickle, and the pickle's arrays, which are mapped and not copied. The folder
 holds machine code, so it is private to its user; the checksum is there to notice damage.
@@ -12,25 +12,54 @@ import pickle
 import struct
 import sys
 import zlib
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from edgeq.child import run_module
+from edgeq.errors import EdgeqError
 from edgeq.files import cache_folder, write_atomically
-from edgeq.runtime.native.executable import Executable
 
 MOST_BYTES = 256 << 20
 _HEADER = struct.Struct("<32sII")  # the key, a CRC of all that follows, and the number of parts
 _ALIGNMENT = 64
 
 
+def load(compiler: str, source: bytes, *settings: object) -> Any:
+    """What the module `compiler` makes of these. LLVM takes 40 MB and never gives it back."""
+    name = key(source, *settings)
+    if (found := read(name)) is not None:
+        return found
+    outcome = run_module(compiler, stdin=pickle.dumps((source, *settings)), deadline=None)
+    if outcome.failure:
+        raise EdgeqError(
+            f"the compiler failed: {outcome.last_words or f'it {outcome.failure}'}. "
+            "If memory is not short, please report this, and use another backend meanwhile."
+        )
+    if isinstance(answer := pickle.loads(outcome.output), EdgeqError):
+        raise answer
+    write(name, entry := serialise(name, answer))
+    return read(name) or from_memory(entry)
+
+
+def answer_request(compile_: Callable[..., object]) -> None:
+    """The child's side of `load`."""
+    try:
+        answer = compile_(*pickle.load(sys.stdin.buffer))
+    except EdgeqError as error:
+        answer = error
+    pickle.dump(answer, sys.stdout.buffer, protocol=5)
+
+
 @cache
 def _compiler_version() -> bytes:
     """Covers the check too, since a model with an entry is not checked again."""
     digest = hashlib.sha256(f"{sys.version_info[:2]} {np.__version__}".encode())
-    for package in ("model", "lowering", "preflight", "runtime/native"):
-        for path in sorted((Path(__file__).parents[2] / package).rglob("*.py")):
+    for package in ("model", "lowering", "codegen", "preflight", "inputs", "runtime/native"):
+        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.digest()
 
@@ -45,9 +74,9 @@ def _path(key: bytes) -> Path:
     return cache_folder() / "native" / key.hex()
 
 
-def serialise(key: bytes, executable: Executable) -> bytes:
+def serialise(key: bytes, compiled: object) -> bytes:
     arrays: list[pickle.PickleBuffer] = []
-    parts = [pickle.dumps(executable, 5, buffer_callback=arrays.append), *(a.raw() for a in arrays)]
+    parts = [pickle.dumps(compiled, 5, buffer_callback=arrays.append), *(a.raw() for a in arrays)]
     body = bytearray(struct.pack(f"<{len(parts)}Q", *map(len, parts)))
     for part in parts:
         body += bytes(-(_HEADER.size + len(body)) % _ALIGNMENT)
@@ -55,17 +84,23 @@ def serialise(key: bytes, executable: Executable) -> bytes:
     return _HEADER.pack(key, zlib.crc32(body), len(parts)) + body
 
 
-def deserialise(entry: memoryview) -> Executable:
+def deserialise(entry: memoryview) -> Any:
     count = _HEADER.unpack_from(entry)[2]
     parts, end = [], _HEADER.size + 8 * count
     for size in struct.unpack_from(f"<{count}Q", entry, _HEADER.size):
         end += -end % _ALIGNMENT + size
         parts.append(entry[end - size : end])
-    executable: Executable = pickle.loads(parts[0], buffers=parts[1:])
-    return executable
+    return pickle.loads(parts[0], buffers=parts[1:])
 
 
-def read(key: bytes) -> Executable | None:
+def from_memory(entry: bytes) -> Any:
+    """With its arrays aligned, as they are in a mapped file."""
+    pages = mmap.mmap(-1, len(entry))
+    pages.write(entry)
+    return deserialise(memoryview(pages))
+
+
+def read(key: bytes) -> Any:
     """None if the entry is missing, damaged, or was made for something else."""
     try:
         with _path(key).open("rb") as file:

@@ -125,6 +125,9 @@ class Var:
     def join(self, other: "Var") -> "Var":
         return self.shuffle(range(2 * self.lanes), other)
 
+    def insert(self, lane: int, scalar: "Var") -> "Var":
+        return self._same(f"insertelement {self}, {scalar}, i32 {lane}")
+
     def splat(self, lanes: int) -> "Var":
         return self.view(self.element).shuffle([0] * lanes)
 

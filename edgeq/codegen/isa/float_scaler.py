@@ -14,11 +14,11 @@ from typing import Self
 
 import numpy as np
 
+from edgeq.codegen.ir import Var
+from edgeq.codegen.isa.base import Isa
+from edgeq.codegen.isa.scaling import Scaler, Sums
 from edgeq.lowering.fixed_point import multiply, saturate
 from edgeq.model.graph import Array
-from edgeq.runtime.native.ir import Var
-from edgeq.runtime.native.isa.base import Isa
-from edgeq.runtime.native.isa.scaling import Scaler, Sums
 
 _DOWNWARD = 9  # as an AVX-512 rounding operand
 

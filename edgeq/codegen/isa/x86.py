@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
+from edgeq.codegen.ir import Function, Var
+from edgeq.codegen.isa.base import Isa, Table
 from edgeq.model.graph import Array
-from edgeq.runtime.native.ir import Function, Var
-from edgeq.runtime.native.isa.base import Isa, Table
 
 
 class X86(Isa):

@@ -12,11 +12,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from edgeq.codegen.ir import Var
+from edgeq.codegen.isa.arm import Arm
+from edgeq.codegen.isa.base import Product, Quads
+from edgeq.codegen.isa.words import ByLane, Paired, Words
 from edgeq.model.graph import Array
-from edgeq.runtime.native.ir import Var
-from edgeq.runtime.native.isa.arm import Arm
-from edgeq.runtime.native.isa.base import Product, Quads
-from edgeq.runtime.native.isa.words import ByLane, Paired, Words
 
 _T = TypeVar("_T")
 
