@@ -12,9 +12,9 @@ import numpy as np
 
 import edgeq
 from edgeq.model.graph import Array
-from edgeq.quality.drift import Monitor
-from edgeq.quality.latency import Recorder
-from edgeq.quality.reference import reference
+from edgeq.quality.drift.monitor import Monitor
+from edgeq.quality.drift.reference import reference
+from edgeq.quality.speed.latency import Recorder
 from edgeq.runtime.runner import Runner
 from edgeq.samples.reading import read_samples
 from edgeq.samples.samples import Samples

@@ -17,9 +17,9 @@ import numpy as np
 import edgeq
 from benchmarks.damage import DAMAGE, HARMLESS, changed
 from edgeq.inputs.images import open_image, read_mask
-from edgeq.quality.gate import judge, samples_for
-from edgeq.quality.marking import Result, calls
-from edgeq.quality.verdict import Limits
+from edgeq.quality.gating.gate import judge, samples_for
+from edgeq.quality.gating.marking import Marked, calls
+from edgeq.quality.gating.verdict import Limits
 from edgeq.runtime.runner import Runner
 from edgeq.samples.reading import read_samples
 from edgeq.samples.samples import Samples
@@ -52,12 +52,12 @@ def answers(runner: Runner, samples: Samples) -> list:
     return list(map(runner.task.decode, calls(runner, samples)))
 
 
-def results(runner: Runner, samples: Samples) -> dict[str, Result]:
+def results(runner: Runner, samples: Samples) -> dict[str, Marked]:
     """As the gate would have them, with the labels and without."""
     said, task = answers(runner, samples), runner.task
-    found = {"no labels": Result(runner, samples, sketches=list(map(task.sketch, said)))}
+    found = {"no labels": Marked(runner, samples, sketches=list(map(task.sketch, said)))}
     if samples.labelled:
-        found["labels"] = Result(runner, samples, task.mark(said, samples.truths(), 1))
+        found["labels"] = Marked(runner, samples, task.mark(said, samples.truths(), 1))
     return found
 
 

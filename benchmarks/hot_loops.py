@@ -16,7 +16,7 @@ from edgeq.codegen.emit import target_machine
 from edgeq.codegen.isa import ISAS
 from edgeq.lowering.lower import lower
 from edgeq.model.builder import GraphBuilder
-from edgeq.runtime.native.plan import Plan
+from edgeq.runtime.native.plan import KernelPlan
 from edgeq.runtime.native.prepare import prepare
 
 # LLVM's own cortex-a76 is a copy of the A57's model, and the Neoverse N1 is the A76's twin.
@@ -47,7 +47,7 @@ def assembly(isa, side, depth, channels, size, stride):
         random.integers(-127, 128, shape), "int8", scales, axis=0 if channels else 3
     )
     y = b.conv(x, weights, depthwise=not channels, stride=stride, scale=0.02, zero_point=-128)
-    code = Plan(prepare(lower(b.graph(y)), isa), isa, 1).stages[-1][0][-1].code
+    code = KernelPlan(prepare(lower(b.graph(y)), isa), isa, 1).stages[-1][0][-1].code
     return target_machine(isa).emit_assembly(llvm.parse_assembly(code.text("kernel")))
 
 

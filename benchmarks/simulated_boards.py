@@ -28,8 +28,8 @@ from edgeq.ota.names import Topics
 from edgeq.ota.plan import Device
 from edgeq.ota.release import Blob, Delta, Release, read_release
 from edgeq.ota.trust import Goal, Trusted
-from edgeq.quality.latency import Histogram, Recorder
-from edgeq.quality.verdict import Drift
+from edgeq.quality.gating.verdict import Drift
+from edgeq.quality.speed.latency import Histogram, Recorder
 
 # What a board makes of a release that it has pulled: serve it, or say this of it.
 Judge = Callable[["Board", str, Release], m.Serving | m.Attempt]
@@ -64,7 +64,7 @@ class Board:
         self.files: set[str] = set()
         self.starts: dict[str, float] = {}  # when it may begin to download each release
         self.trusted, self.seq, self.acknowledged = swarm.trusted, 0, 0
-        self.spool: list[m.Report] = []
+        self.spool: list[m.PeriodReport] = []
         self.reports = 0
         self.pull: tuple[Blob | Delta, Window, list[bytes], str] | None = None
         self.socket: socket.socket | None = None
@@ -126,7 +126,7 @@ class Board:
         self.reports += 1
         serving = [(name, each.serving) for name, each in self.models.items() if each.serving]
         usage = tuple(
-            m.Usage(
+            m.CallCounts(
                 name,
                 s.release,
                 s.backend,
@@ -139,7 +139,7 @@ class Board:
             if s.latency
         )
         health = m.Health(round(random.uniform(45, 60), 1), disk_free=9 << 30)
-        self.spool.append(m.Report(self.reports, int(time.time()), health, usage))
+        self.spool.append(m.PeriodReport(self.reports, int(time.time()), health, usage))
         self._send_reports()
 
     def _send_reports(self) -> None:

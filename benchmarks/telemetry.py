@@ -19,11 +19,11 @@ import time
 import edgeq
 from edgeq.agent.prepared import Placement
 from edgeq.agent.reporting.telemetry import Meters
+from edgeq.agent.worker.loaded import Loaded
 from edgeq.agent.worker.protocol import RUN, receive_line
-from edgeq.agent.worker.slot import Slot
 from edgeq.ota.messages import REPORT_INTERVAL, Receipt, Reports, encode
 from edgeq.ota.names import Topics
-from edgeq.quality.reference import reference
+from edgeq.quality.drift.reference import reference
 from edgeq.samples.reading import read_samples
 from tests.support import demo
 
@@ -32,6 +32,8 @@ PLACEMENT = Placement("a" * 64, "b" * 64, "native", {})
 
 
 class Instant:
+    last_seconds = None
+
     def __init__(self, outputs):
         self.run = lambda *arrays: outputs
 
@@ -42,8 +44,8 @@ def make_slot():
         side: [spec.to_json() for spec in getattr(runner, side)] for side in ("inputs", "outputs")
     }
     drift = reference(runner, read_samples(demo.SAMPLES, runner.task))
-    spec = {"greeting": greeting | {"stateful": False}, "reference": drift}
-    return Slot(spec, lambda spec: Instant(runner.run(demo.INPUTS[0])), threading.Lock())
+    spec = {"greeting": greeting | {"stateful": False}, "reference": drift, "keeps_model": False}
+    return Loaded(spec, lambda spec: Instant(runner.run(demo.INPUTS[0])), threading.Lock())
 
 
 def seconds_per_call(slot, meters, live):

@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from edgeq.device.backends import LOCAL, accelerators
 from edgeq.errors import UsageError
 from edgeq.model.ending import Ending
 from edgeq.model.labels import labels_from
@@ -63,7 +64,7 @@ def load(
 ) -> Runner:
     """Open a model on a backend that is right for it, or raise ModelRejected.
 
-    `auto` takes the first of edgetpu, native, tflite and numpy. The keyword arguments are for
+    `auto` takes an accelerator, or else native, tflite or numpy. The keyword arguments are for
     `predict`, and replace what the model says of itself. `labels` is a file, or the names.
     """
     names = None if labels is None else labels_from(labels)
@@ -78,7 +79,8 @@ def load_as(model: Model, given: Given, backend: str = "auto", threads: int = 1)
     if backend in ("auto", "native") and (cached := _cached(data, threads, given.normalisation)):
         runner, ending = cached
         if backend == "auto":
-            runner.passed_over = {"edgetpu": "the model is not compiled for the Edge TPU"}
+            why = "the model is not compiled for {}".format
+            runner.passed_over = {name: why(LOCAL[name].title) for name in accelerators()}
     else:
         from edgeq.device.local import load_here
 

@@ -21,8 +21,8 @@ from edgeq.model.builder import GraphBuilder
 from edgeq.model.graph import Array, Graph, Tensor
 from edgeq.model.normalisation import Normalisation
 from edgeq.model.writer import write_model
-from edgeq.quality.calibration import calibrate
-from edgeq.quality.quantize import quantize
+from edgeq.quality.quantizing.calibration import calibrate
+from edgeq.quality.quantizing.quantize import quantize
 from edgeq.samples.samples import Samples
 from edgeq.tasks.usage import Given
 

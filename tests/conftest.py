@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -22,3 +23,21 @@ def private_home(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     os.environ["EDGEQ_CACHE"] = str(home / "cache")
     os.environ["XDG_CONFIG_HOME"] = str(home / "config")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _failing_unexpected_skips((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _failing_unexpected_skips((yield))
+
+
+def _failing_unexpected_skips(report):
+    """CI installs everything, and says in EDGEQ_TEST_SKIPS which reasons to skip are left."""
+    allowed = os.environ.get("EDGEQ_TEST_SKIPS")
+    if report.skipped and allowed and not re.search(allowed, str(report.longrepr)):
+        report.outcome, report.longrepr = "failed", f"skipped unexpectedly: {report.longrepr}"
+    return report

@@ -1,7 +1,7 @@
 """The daemon on a board, and the client that apps use to call it.
 
 daemon, member       wire the parts together; start reading at `daemon`
-record, ledger       what is served, what to do next, and how that survives a power cut
+record, state_file       what is served, what to do next, and how that survives a power cut
 serving/ updating/ reporting/    the agent's three jobs
 worker/, host        the child that answers apps
 examiner/            the child that checks and gates a release

@@ -8,11 +8,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
 from edgeq.agent import local
 from edgeq.agent.connection import Connection
+from edgeq.backoff import backoff
 from edgeq.errors import DeviceUnavailable, EdgeqError, UsageError
 from edgeq.inputs.frame import Frame
 from edgeq.model.graph import Array
@@ -152,13 +154,13 @@ class AgentRunner(Runner):
             return self._call_again(call, problem)
 
     def _call_again(self, call: Callable[[Connection], _T], problem: Exception | None) -> _T:
-        end, pause, hang_ups = time.monotonic() + self._timeout, 0.0, 0
+        end, hang_ups = time.monotonic() + self._timeout, 0
+        pauses = (backoff(n, first=0.005, most=0.25) if n else 0 for n in count())
         while not isinstance(problem, TimeoutError) and hang_ups < _MOST_HANG_UPS:
             self.close()
-            if time.monotonic() + pause > end:
+            if time.monotonic() + (pause := next(pauses)) > end:
                 break
             time.sleep(pause)
-            pause = min(2 * pause + 0.005, 0.25)
             try:
                 connection = self._connect()
             except (OSError, DeviceUnavailable) as error:

@@ -2,18 +2,18 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from edgeq.agent.board_config import Microcontroller, Source, require_distinct
 from edgeq.agent.local import SOCKET_NAME
 from edgeq.device import health
+from edgeq.device.backends import BACKENDS
 from edgeq.errors import EdgeqError, UsageError
 from edgeq.ota import enrolment, names, settings
 from edgeq.ota.messages import REPORT_INTERVAL
 
-Backend = Literal["auto", "edgetpu", "native", "tflite", "numpy", "serial"]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 
 
@@ -29,8 +29,8 @@ class Config(enrolment.Enrolment, frozen=True, kw_only=True, forbid_unknown_fiel
     id: names.Name
     state_dir: Path
     socket: Path
-    backend: Backend = "auto"
-    threads: Annotated[int, Meta(ge=1, le=64)] = 1
+    backend: str = "auto"
+    threads: Annotated[int, Meta(ge=1, le=64)] | None = None  # by default, timed for each model
     serial: str | None = None  # the port, for the "serial" backend
     store_mb: Positive = 256
     spool_mb: Positive = 8
@@ -43,7 +43,13 @@ class Config(enrolment.Enrolment, frozen=True, kw_only=True, forbid_unknown_fiel
     source: tuple[Source, ...] = ()
     microcontroller: tuple[Microcontroller, ...] = ()
 
+    def settings_for(self, backend: str) -> dict[str, Any]:
+        own = {"serial": {"port": self.serial}, "edgetpu": structs.asdict(self.edgetpu)}
+        return own.get(backend, {})
+
     def __post_init__(self) -> None:
+        if self.backend not in ("auto", *BACKENDS):
+            raise ValueError(f"`backend`: name one of auto, {', '.join(BACKENDS)}")
         if (self.backend == "serial") != bool(self.serial):
             raise ValueError('`backend = "serial"` and `serial = "PORT"` go together')
         for key in self.labels.keys() & enrolment.NOT_LABELS:

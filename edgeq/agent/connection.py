@@ -23,7 +23,7 @@ from edgeq.tasks.spec import TaskSpec
 from edgeq.tasks.usage import as_unstated, bind
 
 
-def acquaint(runner: Runner, greeting: dict[str, Any]) -> None:
+def apply_greeting(runner: Runner, greeting: dict[str, Any]) -> None:
     """Tell a runner what its release says about its model."""
     runner.normalisation = Normalisation.of(greeting["mean"], greeting["std"])
     runner.labels = greeting["labels"] and tuple(greeting["labels"])
@@ -57,7 +57,7 @@ class Connection(Runner):
         self.backend = greeting["backend"]
         self.release: str = greeting["release"]
         self.sha256: str = greeting["sha256"]
-        acquaint(self, greeting)
+        apply_greeting(self, greeting)
 
     def run(self, *arrays: Array) -> list[Array]:
         if len(arrays) != len(self._inputs):

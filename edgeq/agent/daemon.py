@@ -2,7 +2,7 @@
 
     Listener ── apps' connections ──► Service ──► Pool ──► worker processes
                                          ▲
-    Uplink ──► Plans ──► Reconciler ─► Ledger
+    Uplink ──► Plans ──► Controller ─► Ledger
                              └──► Installer ──► Fetcher, and the examiner process
 
 Serving starts first and needs only the disk. The networking half is loaded afterwards, so that a
@@ -24,28 +24,26 @@ from edgeq.agent.board import Board
 from edgeq.agent.config import Config, require_sound
 from edgeq.agent.faults import Fault
 from edgeq.agent.serving.listener import Connect, Feedback, Listener, Request, Status
-from edgeq.agent.serving.pool import Pool
-from edgeq.agent.serving.service import Service
+from edgeq.agent.serving.service import Service, Services
 from edgeq.agent.waiting import until
 from edgeq.errors import UsageError
 from edgeq.files import sync_folder
-from edgeq.ota.messages import SourceStats
+from edgeq.ota.messages import Reason, SourceStats
 
 if TYPE_CHECKING:
-    from edgeq.agent.member import Member
+    from edgeq.agent.follower import Follower
 
 _HEAD_START = 5.0  # seconds that the workers have to themselves
 
 
 class Agent:
-    """`stop`, `reload` and `publish_result` may be called from any thread, or a signal handler."""
+    """All but `run` may be called from any thread, or a signal handler."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
         self.gateway: str | None = None  # for a microcontroller, the board that it hangs on
         self.source_stats: Callable[[], dict[str, SourceStats]] = dict
-        self.services: dict[str, Service] = {}
-        self._member: Member | None = None
+        self._follower: Follower | None = None
         self._stopping = threading.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -74,65 +72,60 @@ class Agent:
 
     def publish_result(self, source: str, payload: bytes) -> bool:
         """False if it was dropped, as it is while offline."""
-        return bool(self._member and self._member.uplink.publish_result(source, payload))
+        return bool(self._follower and self._follower.uplink.publish_result(source, payload))
 
-    def service(self, name: str) -> Service:
-        if name not in self.services:
-            service = self.services[name] = Service(name, self._board, self._pool, self._changed)
-            self._tasks.create_task(self._serve(service))
-        return self.services[name]
+    def report(self, part: str, problem: Reason | None) -> None:
+        """What is wrong with something attached to the board, or that nothing is."""
+        self._soon(lambda: self._board.report(part, problem))
 
     async def _main(self, ready: Callable[[], None], heartbeat: Callable[[], None]) -> None:
         self._stop, self._reloaded, self._joined = (asyncio.Event() for _ in range(3))
         self._loop = asyncio.get_running_loop()
-        self._board = board = Board(self.config, self._records_changed)
-        self._pool = Pool(board)
+        self._board = board = Board(self.config, lambda: self._services.records_changed())
+        self._tasks = asyncio.TaskGroup()
+        self._services = Services(board, self._tasks)
         listener = Listener(self.config.socket, self._answer)
-        for name, record in board.ledger.records.items():
-            board.ledger.note(name, record.agent_started())
+        for name, record in board.state_file.records.items():
+            board.state_file.note(name, record.agent_started())
         try:
             await self._run_tasks(listener, ready, heartbeat)
-            for name, record in board.ledger.records.items():
-                board.ledger.note(name, record.agent_stopped())
+            for name, record in board.state_file.records.items():
+                board.state_file.note(name, record.agent_stopped())
         finally:
-            if self._member:
-                self._member.leave()
+            if self._follower:
+                self._follower.leave()
 
     async def _run_tasks(
         self, listener: Listener, ready: Callable[[], None], heartbeat: Callable[[], None]
     ) -> None:
         try:
-            async with asyncio.TaskGroup() as self._tasks:
+            async with self._tasks:
                 self._tasks.create_task(listener.run())
-                for name in self._board.ledger.records:
-                    self.service(name)
-                self._tasks.create_task(self._join())
+                restored = [self._services[name] for name in self._board.state_file.records]
+                self._tasks.create_task(self._join(restored))
                 ready()
                 while not self._stopping.is_set():
-                    if self._member is None or self._member.uplink.alive:
+                    if self._follower is None or self._follower.uplink.alive:
                         heartbeat()
                     await until(self._stop, 1)
                 raise _Stopped
         except* _Stopped:
             pass
 
-    async def _serve(self, service: Service) -> None:
-        if self.config.serial:  # the probe needs the port first
-            await self._board.probed.wait()
-        await service.run()
-
-    async def _join(self) -> None:
+    async def _join(self, restored: list[Service]) -> None:
         if not self.config.serial:
-            for service in list(self.services.values()):
+            for service in restored:
                 await until(service.settled, _HEAD_START)
-        await asyncio.to_thread(import_module, "edgeq.agent.member")
-        from edgeq.agent.member import Member
+        await asyncio.to_thread(import_module, "edgeq.agent.follower")
+        from edgeq.agent.follower import Follower
 
-        self._member = Member(self, self._board, self._pool, self._tasks)
+        self._follower = Follower(
+            self._board, self._services, self._tasks, self.gateway, lambda: self.source_stats()
+        )
         self._joined.set()
         while await self._reloaded.wait():
             self._reloaded.clear()
-            await self._member.reconfigure(self.config)
+            await self._follower.reconfigure(self.config)
 
     async def _answer(self, request: Request, sock: socket.socket, file: IO[bytes] | None) -> Any:
         if isinstance(request, Connect):
@@ -142,28 +135,19 @@ class Agent:
                 "counted": self._serving(request.model).feedback(request.release, request.correct)
             }
         await self._joined.wait()
-        assert self._member
+        assert self._follower
         if isinstance(request, Status):
-            return self._member.status()
+            return self._follower.status()
         if file is None:
             raise UsageError("send the pack as a file descriptor, with the request.")
-        return await self._member.install(file, request.name)
+        return await self._follower.install(file, request.name)
 
     def _serving(self, name: str) -> Service:
-        names = sorted(n for n, record in self._board.ledger.records.items() if record.serving)
+        names = sorted(n for n, record in self._board.state_file.records.items() if record.serving)
         if name not in names:
             advice = f"It has {', '.join(names)}." if names else "Deploy one first."
             raise Fault("no-model", f"this board has no model called {name[:80]!r}. {advice}")
-        return self.service(name)
-
-    def _records_changed(self) -> None:
-        for service in self.services.values():
-            service.wake()
-        self._changed()
-
-    def _changed(self) -> None:
-        if self._member:
-            self._member.changed()
+        return self._services[name]
 
     def _soon(self, callback: Callable[[], None]) -> None:
         with suppress(RuntimeError):  # the loop has ended

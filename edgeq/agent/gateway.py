@@ -11,10 +11,12 @@ import threading
 from msgspec.structs import replace
 
 from edgeq.agent.board_config import Microcontroller
-from edgeq.agent.config import Config, EdgeTpu, load_config
+from edgeq.agent.config import Config, load_config
 from edgeq.agent.daemon import Agent
+from edgeq.agent.faults import reason_for
 from edgeq.device import health
 from edgeq.errors import EdgeqError, UsageError
+from edgeq.ota.messages import Reason
 
 log = logging.getLogger(__name__)
 
@@ -42,15 +44,14 @@ def device_config(gateway: Config, device: Microcontroller) -> Config:
         socket=gateway.socket.with_name(f"mcu-{id}.sock"),
         backend="serial",
         serial=device.serial,
-        edgetpu=EdgeTpu(),
         source=(),
         microcontroller=(),
     )
 
 
 class Gateway:
-    def __init__(self, board_id: str, config: Config) -> None:
-        self._board_id, self._config = board_id, config
+    def __init__(self, board: Agent, config: Config) -> None:
+        self._board, self._config = board, config
         self._stopping = threading.Event()
         self._agent = self._new_agent()
         self._thread = threading.Thread(target=self._keep, name=f"mcu-{config.id}", daemon=True)
@@ -60,19 +61,23 @@ class Gateway:
         self._stopping.set()
         self._agent.stop()
         self._thread.join()
+        self._board.report(self._config.id, None)
 
     def _new_agent(self) -> Agent:
         agent = Agent(self._config)
-        agent.gateway = self._board_id
+        agent.gateway = self._board.config.id
         return agent
 
     def _keep(self) -> None:
         """Whatever befalls the microcontroller's agent, the board's own carries on."""
         while not self._stopping.is_set():
             try:
-                self._agent.run()
+                self._agent.run(ready=lambda: self._board.report(self._config.id, None))
             except Exception as error:
                 expected = isinstance(error, EdgeqError | OSError)
                 log.error("%s: %s", self._config.id, error, exc_info=not expected)
+                reason = reason_for(error)
+                problem = Reason(reason.code, f"{self._config.id} failed: {reason.text}")
+                self._board.report(self._config.id, problem)
                 self._agent = self._new_agent()
                 self._stopping.wait(_RETRY_SECONDS)

@@ -7,13 +7,14 @@ from msgspec import Struct
 
 from edgeq.agent.config import Config
 from edgeq.agent.worker.protocol import VERSION
+from edgeq.device.backends import backend_named
+from edgeq.device.backends.base import Backend
 from edgeq.ota.names import Digest
 from edgeq.ota.release import require_format
 from edgeq.ota.store import Store
-from edgeq.quality.latency import Histogram
+from edgeq.quality.speed.latency import Histogram
 
 FORMAT = 1
-SHARED_BACKENDS = ("edgetpu", "serial")  # one process owns the device, and holds all its releases
 
 
 class Placement(Struct, frozen=True):
@@ -28,14 +29,15 @@ class Placement(Struct, frozen=True):
     latency: Histogram | None = None
     reference: dict[str, Any] | None = None  # for drift
     metric: str = "accuracy"
+    tuning: dict[str, Any] = {}  # settings that were timed as the quickest, such as `threads`
 
     @property
-    def key(self) -> tuple[str, str, str]:
-        return self.release, self.sha256, self.backend
+    def key(self) -> tuple[str, ...]:
+        return self.release, self.sha256, self.backend, repr(self.tuning)
 
     @property
-    def shared(self) -> bool:
-        return self.backend in SHARED_BACKENDS
+    def runs_on(self) -> Backend:
+        return backend_named(self.backend)
 
     def spec(self, store: Store, config: Config) -> dict[str, Any]:
         """What a worker or the examiner loads it from."""
@@ -43,9 +45,9 @@ class Placement(Struct, frozen=True):
         return {
             "path": str(store.path(self.sha256)),
             "backend": self.backend,
-            "threads": config.threads,
-            "serial": config.serial,
-            "library": config.edgetpu.library,
+            "settings": config.settings_for(self.backend) | self.tuning,
+            "standalone": self.runs_on.standalone,
+            "keeps_model": self.runs_on.is_device,
             "greeting": {"protocol": VERSION, **identity, **self.interface},
             "reference": self.reference,
         }
@@ -54,12 +56,15 @@ class Placement(Struct, frozen=True):
 class Prepared(Struct, frozen=True):
     format: int
     circumstances: str  # the board's profile and settings; if they change, it is prepared again
-    placements: tuple[Placement, ...]  # best first; a second is the CPU's, behind an Edge TPU's
-    tpu_untried: bool = False  # there is a variant for the Edge TPU, but no TPU could test it
+    placements: tuple[Placement, ...]  # best first, one for each variant
+    untried: tuple[str, ...] = ()  # kinds of variant whose device was not there to test them
 
 
 def read_prepared(store: Store, sha256: str) -> Prepared:
-    """Raises Damaged, or TooNew."""
+    """Raises EdgeqError if it is damaged, too new, or for a backend that has gone."""
     data = store.read(sha256)
     require_format(data, FORMAT, "prepared release")
-    return msgspec.json.decode(data, type=Prepared)
+    prepared = msgspec.json.decode(data, type=Prepared)
+    for placement in prepared.placements:
+        backend_named(placement.backend)
+    return prepared

@@ -35,7 +35,7 @@ class Installed(Struct, frozen=True):
         return self.manifest.sha256
 
 
-class Record(Struct, frozen=True, omit_defaults=True):
+class ModelRecord(Struct, frozen=True, omit_defaults=True):
     serving: Installed | None = None
     previous: Installed | None = None  # the last proven release before it
     probation: float | None = None  # seconds for which `serving` must yet prove itself
@@ -55,7 +55,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     def refusal(self, release: str | None) -> Attempt | None:
         return next((attempt for attempt in self.refusals if attempt.release == release), None)
 
-    def switched(self, new: Installed, probation: float) -> "Record":
+    def switched(self, new: Installed, probation: float) -> "ModelRecord":
         proven = self.previous if self.probation is not None else self.serving
         trusted = new.release in self.served
         return replace(
@@ -67,23 +67,23 @@ class Record(Struct, frozen=True, omit_defaults=True):
             latest=new.release,
         )
 
-    def proven(self) -> "Record":
+    def proven(self) -> "ModelRecord":
         assert self.serving
         served = (*self.served, self.serving.release)[-_SERVED_REMEMBERED:]
         return replace(self, probation=None, deaths=0, served=served)
 
-    def refused(self, attempt: Attempt) -> "Record":
+    def refused(self, attempt: Attempt) -> "ModelRecord":
         refusals = (*self.refusals, attempt)[-_REFUSALS_REMEMBERED:]
         return replace(self, refusals=refusals, latest=attempt.release)
 
-    def reverted(self, reason: Reason) -> "Record":
+    def reverted(self, reason: Reason) -> "ModelRecord":
         assert self.serving
         return self.refused(Attempt(self.serving.release, "reverted", (reason,))).gone_back()
 
-    def gone_back(self) -> "Record":
+    def gone_back(self) -> "ModelRecord":
         return replace(self, serving=self.previous, previous=None, probation=None, deaths=0)
 
-    def agent_started(self) -> "Record":
+    def agent_started(self) -> "ModelRecord":
         """A release that takes the whole board down leaves no other trace than this count."""
         if self.probation is None:
             return self
@@ -94,40 +94,47 @@ class Record(Struct, frozen=True, omit_defaults=True):
         )
         return self.reverted(Reason("crashed", text))
 
-    def agent_stopped(self) -> "Record":
+    def agent_stopped(self) -> "ModelRecord":
         return replace(self, deaths=max(self.deaths - 1, 0))
 
 
-class Step(NamedTuple):
+class Action(NamedTuple):
     do: Literal["nothing", "install", "wait", "swap", "go back", "retire", "refresh", "retest"]
     manifest: Blob | None = None
     reason: str = ""  # for waiting
 
 
-def next_step(
-    record: Record,
-    goal: "Goal | None",
-    *,
-    retired: bool = False,
-    stale: bool = False,
-    retest: bool = False,
-) -> Step:
-    """`stale`: what is served is damaged, or was prepared for a board that has since changed."""
+class Situation(NamedTuple):
+    """All that the next step depends on."""
+
+    record: ModelRecord
+    goal: "Goal | None"
+    retired: bool = False
+    stale: bool = False  # what is served is damaged, or was prepared for a board that has changed
+    untested: bool = False  # its accuracy is due to be measured again
+    resting: bool = False  # from upkeep, which lets a newer release go first
+    upkeep_failed: bool = False
+    installing: bool = False  # and not held up
+
+
+def next_step(now: Situation) -> Action:
+    record, goal = now.record, now.goal
     serving, previous = record.serving, record.previous
-    if retired:
-        return Step("nothing" if record == Record() else "retire")
+    if now.retired:
+        return Action("nothing" if record == ModelRecord() else "retire")
     wanted = goal.release if goal else None
     if wanted and record.refusal(wanted.sha256):
         wanted = None
     if goal and serving and previous and not (wanted and wanted.sha256 == serving.release):
         if serving.release in goal.withdrawn and previous.release not in goal.withdrawn:
-            return Step("go back")
+            return Action("go back")
         if wanted and wanted.sha256 == previous.release:
-            return Step("swap")
-    if serving and stale:
-        return Step("refresh", serving.manifest)
+            return Action("swap")
+    # Mending that has failed once does not interrupt an install that can do without it.
+    if serving and now.stale and not now.resting and not (now.installing and now.upkeep_failed):
+        return Action("refresh", serving.manifest)
     if goal and wanted and wanted.sha256 != record.release:
-        return Step("wait", wanted, goal.blocked) if goal.blocked else Step("install", wanted)
-    if serving and retest:
-        return Step("retest", serving.manifest)
-    return Step("nothing")
+        return Action("wait", wanted, goal.blocked) if goal.blocked else Action("install", wanted)
+    if serving and now.untested and not now.resting:
+        return Action("retest", serving.manifest)
+    return Action("nothing")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from edgeq.ota.names import printable
-from edgeq.quality.verdict import Verdict
+from edgeq.quality.gating.verdict import Verdict
 
 # An inconclusive measure is an error and not a skip, since CI must not go green on it.
 _TAGS = {"passed": "system-out", "failed": "failure", "inconclusive": "error"}

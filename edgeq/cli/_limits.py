@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from edgeq.quality.verdict import Limits
+from edgeq.quality.gating.verdict import Limits
 
 
 def _number(text: str) -> float:

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
+from edgeq.device.backends import LOCAL
 from edgeq.model.labels import Labels
 from edgeq.ota.names import printable
-from edgeq.preflight.capabilities import BACKENDS
 from edgeq.samples.reading import read_samples
 from edgeq.samples.samples import Samples
 from edgeq.tasks.task import Task
@@ -33,7 +33,7 @@ data_option = click.option(
 )
 backend_option = click.option(
     "--backend",
-    type=click.Choice(("auto", *BACKENDS), case_sensitive=False),
+    type=click.Choice(("auto", *LOCAL), case_sensitive=False),
     default="auto",
     help="auto, the default, takes the first that is right for the model.",
 )

@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
+from edgeq import tables
 from edgeq.ota.names import printable
-from edgeq.quality.verdict import Measure, Verdict
+from edgeq.quality.gating.verdict import Measure, Verdict
 
 _STYLES = {"passed": "green", "failed": "bold red", "inconclusive": "yellow"}
 _MOST_CLASSES = 20
@@ -30,24 +30,24 @@ def print_measures(measures: Sequence[Measure], model: str, baseline: str | None
     """A row for each figure. Of many classes, only those that fare worst are listed."""
     classes = sorted((m for m in measures if m.kind == "class"), key=_worst_first)
     hidden = set(classes[_MOST_CLASSES:])
-    table = _table("", *([baseline] if baseline else []), model, "")
+    rows = []
     for m in measures:
         if m.value is not None and m not in hidden:
             values = [m.baseline, m.value] if baseline else [m.value]
             flag = "" if m.outcome == "passed" else m.outcome
-            table.add_row(*_texts([m.name, *map(m.show, values), flag], m.outcome))
-    Console().print(table)
+            rows.append(_texts([m.name, *map(m.show, values), flag], m.outcome))
+    _print_table(["", *([baseline] if baseline else []), model, ""], rows)
     if hidden:
         say(f"{len(hidden)} classes that fare better are left out; --json has them all.")
 
 
 def print_boards(verdicts: Mapping[str, Verdict]) -> None:
-    table = _table("board", "accuracy", "latency", "")
+    rows = []
     for board, verdict in verdicts.items():
         figures = verdict.of_kind("score", "error", "agreement"), verdict.of_kind("latency")
         row = [board, *map(_change, figures), verdict.outcome]
-        table.add_row(*_texts(row, verdict.outcome))
-    Console().print(table)
+        rows.append(_texts(row, verdict.outcome))
+    _print_table(["board", "accuracy", "latency", ""], rows)
 
 
 def print_faults(measures: Iterable[Measure], prefix: str = "") -> None:
@@ -63,19 +63,13 @@ def say(text: str, outcome: str | None = None) -> None:
     Console().print(line + printable(text), soft_wrap=True)
 
 
-def _table(*headings: str) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for position, heading in enumerate(headings):
-        figure = 0 < position < len(headings) - 1
-        table.add_column(
-            Text(printable(heading)), justify="right" if figure else "left", overflow="fold"
-        )
-    return table
+def _print_table(heads: Sequence[str], rows: Iterable[list[Text]]) -> None:
+    Console().print(tables.table(heads, rows, right=range(1, len(heads) - 1)))
 
 
 def _texts(cells: Iterable[str], outcome: str) -> list[Text]:
     style = "" if outcome == "passed" else _STYLES[outcome]
-    return [Text(printable(cell), style) for cell in cells]
+    return [tables.text(cell, style) for cell in cells]
 
 
 def _change(measure: Measure | None) -> str:

@@ -12,19 +12,21 @@ import click
 from edgeq.api import MAX_THREADS, check, read_file
 from edgeq.cli._model_options import FILE, json_option
 from edgeq.cli._progress import progress_bar
-from edgeq.cli._table import echo_table
+from edgeq.device.backends import LOCAL, accelerators
 from edgeq.errors import UsageError
 from edgeq.files import size_text
-from edgeq.quality.bench import REFERENCE, Timing, bench, noise
+from edgeq.quality.speed.bench import REFERENCE, Timing, bench
+from edgeq.quality.speed.timing import in_turns
 from edgeq.runtime.native import runner as native
 from edgeq.runtime.native.profile import LayerTime, profile
+from edgeq.tables import print_unwrapped
 
-_BACKENDS = ("edgetpu", "native", "tflite", "numpy", REFERENCE)
+_BACKENDS = (*LOCAL, REFERENCE)
 _BAR = 24  # characters for the slowest layer
 
 
 @dataclass
-class Result:
+class Benchmark:
     model: str
     backends: list[Timing] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -81,7 +83,7 @@ def command(
         with progress_bar(model.name if model else "timing") as progress:
             if model and not serial:
                 result = _choose(model, backends, layers)
-                names = [name for name in backends or _BACKENDS[:-1] if name not in result.skipped]
+                names = [name for name in backends or tuple(LOCAL) if name not in result.skipped]
                 _compile(result, model, threads, "native" in names, layers, seconds)
                 result.backends = bench(
                     model, list(dict.fromkeys(names)), threads, seconds, progress
@@ -100,21 +102,23 @@ def command(
             click.echo(f"{name}: {mean:.2f}x the speed of tflite, as a geometric mean")
 
 
-def _choose(model: Path, backends: Sequence[str], layers: bool) -> Result:
+def _choose(model: Path, backends: Sequence[str], layers: bool) -> Benchmark:
     report = check(model)
     report.require()
     reasons = report.reasons
     if "tflite" in reasons:
         reasons[REFERENCE] = reasons["tflite"]
-    wanted = backends or _BACKENDS[:-1]
+    wanted = backends or tuple(LOCAL)
     if set(wanted) <= reasons.keys() or (layers and "native" in reasons):
         name = "native" if layers and "native" in reasons else wanted[0]
         raise UsageError(f"{name} cannot run {model.name}: {reasons[name]}. Try {report.backend}.")
-    return Result(model.name, skipped={name: reasons[name] for name in wanted if name in reasons})
+    return Benchmark(
+        model.name, skipped={name: reasons[name] for name in wanted if name in reasons}
+    )
 
 
 def _compile(
-    result: Result, model: Path, threads: int, timed: bool, layers: bool, seconds: float
+    result: Benchmark, model: Path, threads: int, timed: bool, layers: bool, seconds: float
 ) -> None:
     """Ahead of the timing, whose load time is then that of every later start."""
     data, start = read_file(model), time.perf_counter()
@@ -123,25 +127,23 @@ def _compile(
         result.compile_seconds = time.perf_counter() - start
     if layers:
         runner = native.load(data)
-        result.layers = profile(runner, noise(runner.inputs), seconds)
+        result.layers = profile(runner, [spec.noise() for spec in runner.inputs], seconds)
 
 
 def _on_microcontroller(
     port: str, model: Path | None, seconds: float, progress: Callable[[int, int], None]
-) -> Result:
+) -> Benchmark:
     from edgeq.device.mcu import open_runner
 
     start = time.perf_counter()
     with open_runner(port, read_file(model) if model else None, progress=progress) as runner:
         loaded = time.perf_counter()
-        times = [runner.measure(1) for _ in range(5)]
-        while time.perf_counter() < loaded + seconds:
-            times.append(runner.measure(1))
+        (times,) = in_turns([lambda: runner.measure(1)], seconds, 5)
     timing = Timing.of(runner.backend, times, loaded - start, None)
-    return Result(model.name if model else port, [timing])
+    return Benchmark(model.name if model else port, [timing])
 
 
-def _mean_speedups(results: Sequence[Result]) -> dict[str, float]:
+def _mean_speedups(results: Sequence[Benchmark]) -> dict[str, float]:
     each = [result.speedups() for result in results]
     ratios = {name: [some[name] for some in each if name in some] for name in _BACKENDS}
     return {name: geometric_mean(values) for name, values in ratios.items() if values}
@@ -151,7 +153,7 @@ def _duration(ms: float) -> str:
     return f"{ms * 1e3:.1f} µs" if ms < 1 else f"{ms:.2f} ms" if ms < 100 else f"{ms:,.0f} ms"
 
 
-def _echo(result: Result) -> None:
+def _echo(result: Benchmark) -> None:
     compiled = f", compiled in {result.compile_seconds:.1f} s" if result.compile_seconds else ""
     click.echo(click.style(result.model, bold=True) + compiled)
     rows = [["backend", "p50", "p90", "p99", "load", "memory", "speed"]]
@@ -160,9 +162,9 @@ def _echo(result: Result) -> None:
         times = map(_duration, (t.p50_ms, t.p90_ms, t.p99_ms, t.load_ms))
         speed = f"{speedups.get(t.backend, 1):.2f}x" if speedups else ""
         rows.append([t.backend, *times, size_text(t.memory_bytes) if t.memory_bytes else "", speed])
-    echo_table(rows, right=(1, 2, 3, 4, 5, 6))
+    print_unwrapped(rows, right=(1, 2, 3, 4, 5, 6))
     for name, reason in result.skipped.items():
-        if name != "edgetpu":  # which would be said of nearly every model
+        if name not in accelerators():  # which would be said of nearly every model
             click.echo(f"  not {name}: {reason}")
     if result.layers:
         click.echo()
@@ -179,4 +181,4 @@ def _echo_layers(layers: Sequence[LayerTime]) -> None:
         rows.append(
             [_duration(layer.ms), f"{layer.ms / total:.1%}", bar, layer.kernel, layer.place]
         )
-    echo_table(rows, right=(0, 1))
+    print_unwrapped(rows, right=(0, 1))

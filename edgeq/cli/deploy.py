@@ -21,17 +21,17 @@ from edgeq.cli._sample_options import data_option
 from edgeq.cli._usage_options import usage_options
 from edgeq.cli._verdicts import print_faults, print_measures, say, verdict_json
 from edgeq.errors import UsageError
-from edgeq.fleet import display
-from edgeq.fleet.deployment import Deployment
-from edgeq.fleet.folder import Fleet
-from edgeq.fleet.keys import KeyRing
-from edgeq.fleet.rollout import Policy, parse_stages
-from edgeq.fleet.signing import Signing
-from edgeq.fleet.status_values import RolloutStatus
-from edgeq.fleet.waiting import follow_rollout, require_completed
+from edgeq.fleet.releasing.deployment import Deployment
+from edgeq.fleet.rollouts.rollout import Policy, parse_stages
+from edgeq.fleet.rollouts.waiting import follow_rollout, require_completed
+from edgeq.fleet.security.keys import KeyRing
+from edgeq.fleet.security.signing import Signing
+from edgeq.fleet.status import terminal as display
+from edgeq.fleet.status.values import RolloutStatus
+from edgeq.fleet.storage.folder import Fleet
 from edgeq.ota.names import valid
 from edgeq.ota.plan import parse_selector
-from edgeq.quality.verdict import Limits
+from edgeq.quality.gating.verdict import Limits
 from edgeq.tasks.usage import Given
 
 

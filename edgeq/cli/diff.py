@@ -6,8 +6,6 @@ from pathlib import Path
 import click
 import msgspec
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from edgeq.api import read_file
 from edgeq.cli._model_options import FILE, json_option
@@ -19,8 +17,9 @@ from edgeq.files import write_atomically
 from edgeq.model.graph import Graph
 from edgeq.model.reader import read_model
 from edgeq.ota.names import printable
-from edgeq.quality.diff import Comparison, compare, is_float
-from edgeq.quality.diff_page import HEADINGS, cells, conclusions, page
+from edgeq.quality.quantizing.diff import Comparison, compare, is_float
+from edgeq.quality.quantizing.diff_page import HEADINGS, cells, conclusions, page
+from edgeq.tables import table, text
 from edgeq.tasks.usage import Given, Usage, usage_of_graph
 
 _NARROW_COLUMNS = 6  # the ranges are left to the page, the JSON and wide terminals
@@ -78,14 +77,15 @@ def _print(comparison: Comparison) -> None:
     console = Console()
     wide = console.width >= 120
     columns = len(HEADINGS) if wide else _NARROW_COLUMNS
-    table = Table(box=None, pad_edge=False, padding=(0, 1))
-    room = max(console.width - (78 if wide else 44), 20)
-    table.add_column(HEADINGS[0], no_wrap=True, max_width=room)
-    for heading in HEADINGS[1:columns]:
-        table.add_column(heading.replace(",", "").replace(" ", "\n"), justify="right", no_wrap=True)
-    for layer in comparison.layers:
-        row = [Text(printable(cell)) for cell in cells(layer)[:columns]]
-        table.add_row(*row, style="red" if layer.clips else None)
-    console.print("", table, "")
+    rows = (
+        [text(cell, "red" if layer.clips else "") for cell in cells(layer)[:columns]]
+        for layer in comparison.layers
+    )
+    heads = [heading.replace(",", "") for heading in HEADINGS[:columns]]
+    shown = table(heads, rows, right=range(1, columns))
+    names = shown.columns[0]
+    names.no_wrap, names.overflow = True, "ellipsis"
+    names.max_width = max(console.width - (78 if wide else 44), 20)
+    console.print("", shown, "")
     for line in conclusions(comparison):
         say(line)

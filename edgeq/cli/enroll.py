@@ -9,8 +9,8 @@ from edgeq.cli._fleet import broker_with_login, fleet_option, keys_option, login
 from edgeq.cli._sample_options import OUTPUT
 from edgeq.errors import UsageError
 from edgeq.files import write_atomically
-from edgeq.fleet.folder import Fleet
-from edgeq.fleet.provision import enroll, revoke, runs_access
+from edgeq.fleet.security.provision import enroll, revoke, runs_access
+from edgeq.fleet.storage.folder import Fleet
 from edgeq.ota.enrolment import LONGEST_LABEL, NOT_LABELS, write_enrolment
 from edgeq.ota.names import valid
 

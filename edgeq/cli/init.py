@@ -8,8 +8,8 @@ import click
 
 from edgeq.cli._fleet import broker_with_login, fleet_option, keys_option, login_options
 from edgeq.errors import UsageError
-from edgeq.fleet.keys import KeyRing
-from edgeq.fleet.provision import create_fleet, runs_access
+from edgeq.fleet.security.keys import KeyRing
+from edgeq.fleet.security.provision import create_fleet, runs_access
 
 
 @click.command()

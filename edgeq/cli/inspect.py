@@ -9,7 +9,6 @@ import msgspec
 from edgeq.api import check, read_file
 from edgeq.cli._findings import echo_backends, echo_finding
 from edgeq.cli._model_options import FILE, device_option, json_option
-from edgeq.cli._table import echo_table
 from edgeq.files import size_text
 from edgeq.model.cost import activation_bytes, macs, weight_bytes
 from edgeq.model.describe import describe
@@ -17,6 +16,7 @@ from edgeq.model.graph import Graph, Operator, Tensor
 from edgeq.model.metadata import read_metadata
 from edgeq.model.notation import type_text
 from edgeq.model.reader import read_model
+from edgeq.tables import print_unwrapped
 from edgeq.tasks.usage import Given, Usage, usage_of_graph
 
 _BAR = 8  # characters for the costliest layer
@@ -44,7 +44,7 @@ def command(model: Path, device: str | None, as_json: bool) -> None:
         _echo_layers(subgraph.operators)
         click.echo()
     click.secho(f"{model.name}, {size_text(len(data))}", bold=True)
-    echo_table(_summary(graph, usage))
+    print_unwrapped(_summary(graph, usage))
     heading = (
         f"Backends on {device or 'this device'}" if report.backends else "No device can run it"
     )
@@ -68,7 +68,7 @@ def _echo_layers(operators: Sequence[Operator]) -> None:
             cells = [""] * len(cells)
         if cost and (weights := op.inputs[1]):
             rows.append(["", "  weights", "", "", *_typed(weights)])
-    echo_table(rows, right=(0, 2))
+    print_unwrapped(rows, right=(0, 2))
 
 
 def _summary(graph: Graph, usage: Usage) -> list[list[str]]:

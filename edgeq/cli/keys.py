@@ -7,10 +7,10 @@ import click
 
 from edgeq.cli._fleet import fleet_option, keys_option, print_json
 from edgeq.cli._model_options import json_option
-from edgeq.fleet import operations
-from edgeq.fleet.folder import Fleet
-from edgeq.fleet.keys import TUF_ROLES, KeyRing, Role, key_of
-from edgeq.fleet.signing import Signing
+from edgeq.fleet.rollouts import operations
+from edgeq.fleet.security.keys import TUF_ROLES, KeyRing, Role, key_of
+from edgeq.fleet.security.signing import Signing
+from edgeq.fleet.storage.folder import Fleet
 
 
 @click.group()

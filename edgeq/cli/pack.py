@@ -8,8 +8,8 @@ import click
 from edgeq.cli._fleet import fleet_option
 from edgeq.cli._sample_options import OUTPUT
 from edgeq.files import size_text
-from edgeq.fleet.folder import Fleet
-from edgeq.fleet.operations import pack
+from edgeq.fleet.rollouts.operations import pack
+from edgeq.fleet.storage.folder import Fleet
 
 
 @click.command()

@@ -6,7 +6,7 @@ import msgspec
 from edgeq.cli._model_options import json_option
 from edgeq.device.probe import probe
 from edgeq.device.profiles import load_profile
-from edgeq.preflight.capabilities import Backend
+from edgeq.preflight.capabilities import BackendProfile
 
 
 @click.command()
@@ -31,7 +31,7 @@ def command(device: str | None, refresh: bool, as_json: bool) -> None:
             click.echo(click.wrap_text(line, 100, " " * 16, " " * 18))
 
 
-def _limits(backend: Backend) -> list[str]:
+def _limits(backend: BackendProfile) -> list[str]:
     sizes = (("arena", backend.arena), ("flash", backend.flash))
     lists = (
         ("operators", backend.operators),

@@ -15,12 +15,12 @@ from edgeq.cli._verdicts import print_measures, say, verdict_json
 from edgeq.errors import Finding, UsageError
 from edgeq.files import size_text, write_atomically
 from edgeq.model.reader import read_model
-from edgeq.quality.calibration import calibrate, merge_files
-from edgeq.quality.gate import gate
-from edgeq.quality.quantize import as_float, left_in_float, quantize, require_quantizer
-from edgeq.quality.ranges import DEFAULT_PERCENTILE, METHODS, Method
-from edgeq.quality.statistics import save_statistics
-from edgeq.quality.verdict import Limits, Verdict
+from edgeq.quality.gating.gate import gate
+from edgeq.quality.gating.verdict import Limits, Verdict
+from edgeq.quality.quantizing.calibration import calibrate, merge_files
+from edgeq.quality.quantizing.quantize import as_float, left_in_float, quantize, require_quantizer
+from edgeq.quality.quantizing.ranges import DEFAULT_PERCENTILE, METHODS, Method
+from edgeq.quality.quantizing.statistics import save_statistics
 from edgeq.samples.samples import Samples
 from edgeq.tasks.usage import Given, usage_of_graph
 

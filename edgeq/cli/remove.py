@@ -5,12 +5,12 @@ from pathlib import Path
 import click
 
 from edgeq.cli._fleet import fleet_option, keys_option, wait_options
-from edgeq.fleet.display import Screen
-from edgeq.fleet.folder import Fleet
-from edgeq.fleet.keys import KeyRing
-from edgeq.fleet.operations import remove
-from edgeq.fleet.signing import Signing
-from edgeq.fleet.waiting import await_plan
+from edgeq.fleet.rollouts.operations import remove
+from edgeq.fleet.rollouts.waiting import await_plan
+from edgeq.fleet.security.keys import KeyRing
+from edgeq.fleet.security.signing import Signing
+from edgeq.fleet.status.terminal import Screen
+from edgeq.fleet.storage.folder import Fleet
 from edgeq.ota.plan import ModelPlan
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import click
 
 from edgeq.cli._fleet import fleet_option, wait_options
-from edgeq.fleet.display import Screen
-from edgeq.fleet.folder import Fleet
-from edgeq.fleet.ledger import Ledger
-from edgeq.fleet.operations import roll_back
-from edgeq.fleet.waiting import await_plan
+from edgeq.fleet.rollouts.operations import roll_back
+from edgeq.fleet.rollouts.waiting import await_plan
+from edgeq.fleet.status.terminal import Screen
+from edgeq.fleet.storage.folder import Fleet
+from edgeq.fleet.storage.ledger import Ledger
 
 
 @click.command()

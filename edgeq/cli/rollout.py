@@ -6,10 +6,11 @@ import click
 
 from edgeq.cli._fleet import fleet_option, print_json
 from edgeq.cli._model_options import json_option
-from edgeq.fleet import display, operations
-from edgeq.fleet.folder import Fleet
-from edgeq.fleet.ledger import Ledger
-from edgeq.fleet.rollout import IN_PLAN
+from edgeq.fleet.rollouts import operations
+from edgeq.fleet.rollouts.rollout import IN_PLAN
+from edgeq.fleet.status import terminal as display
+from edgeq.fleet.storage.folder import Fleet
+from edgeq.fleet.storage.ledger import Ledger
 
 
 @click.group()

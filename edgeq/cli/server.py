@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from edgeq.cli._fleet import fleet_option
-from edgeq.fleet.hosting import serve
+from edgeq.fleet.server.loop import serve
 
 
 @click.command()

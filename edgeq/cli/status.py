@@ -9,8 +9,8 @@ import msgspec
 
 from edgeq.cli._fleet import fleet_option, print_json
 from edgeq.cli._model_options import json_option
-from edgeq.fleet.folder import Fleet
-from edgeq.fleet.status import fleet_status
+from edgeq.fleet.status.gather import fleet_status
+from edgeq.fleet.storage.folder import Fleet
 from edgeq.ota.plan import parse_selector
 
 _DEVICES_SHOWN = 30
@@ -39,13 +39,13 @@ def command(folder: Path, selector: str, everything: bool, watch: bool, as_json:
             click.echo(msgspec.json.encode(fleet_status(fleet, terms)))
             time.sleep(1)
 
-        from edgeq.fleet import display  # rich is slow to import
+        from edgeq.fleet.status import terminal  # rich is slow to import
 
-        screen, most = display.Screen(), None if everything else _DEVICES_SHOWN
+        screen, most = terminal.Screen(), None if everything else _DEVICES_SHOWN
         if not watch:
-            screen.show(display.status(fleet_status(fleet, terms), most))
+            screen.show(terminal.status(fleet_status(fleet, terms), most))
             return
         with screen.live() as show:
             while True:
-                show(display.status(fleet_status(fleet, terms), most))
+                show(terminal.status(fleet_status(fleet, terms), most))
                 time.sleep(1)

@@ -26,8 +26,8 @@ from edgeq.cli._verdicts import print_boards, print_faults, print_measures, say,
 from edgeq.errors import ModelRejected, UsageError
 from edgeq.files import write_atomically
 from edgeq.model.normalisation import Normalisation, Numbers
-from edgeq.quality.gate import gate
-from edgeq.quality.verdict import Limits, Measure, Verdict
+from edgeq.quality.gating.gate import gate
+from edgeq.quality.gating.verdict import Limits, Measure, Verdict
 from edgeq.runtime.runner import Runner
 from edgeq.tasks.usage import Given
 
@@ -140,7 +140,7 @@ def _test_here(
         with progress_bar("Testing") as progress:
             verdict = gate(candidate, samples, limits, baseline=old, progress=progress)
         if html:
-            from edgeq.quality.verdict_page import page
+            from edgeq.quality.gating.verdict_page import page
 
             title = model.name + (f" against {baseline.name}" if baseline else "")
             write_atomically(html, page(title, verdict, samples, candidate, old).encode(), 0o644)
@@ -160,7 +160,7 @@ def _on_microcontroller(port: str, path: Path, given: Given) -> Runner:
 
 
 def _test_on_boards(fleet: Path | None, **options: Any) -> dict[str, Verdict]:
-    from edgeq.fleet.trial import run_trial
+    from edgeq.fleet.releasing.trial import run_trial
 
     if fleet is None:
         raise click.UsageError("--on needs the fleet's folder: --fleet DIR.")

@@ -18,11 +18,21 @@ _AVX512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"}
 def instruction_set() -> str | None:
     """The best one, or the one that EDGEQ_ISA names. None if there is no native backend here."""
     usable = instruction_sets()
-    forced = os.environ.get("EDGEQ_ISA", "").lower()
+    forced = _forced()
     if forced and forced not in usable:
         has = " and ".join(usable) or "no native backend"
         raise UsageError(f"EDGEQ_ISA is {forced!r}, but this CPU has {has}. Change or unset it.")
     return forced or next(iter(usable), None)
+
+
+def rivals() -> list[str]:
+    """Other sets of kernels for this CPU that only estimates have ranked lower."""
+    chosen, plain = instruction_set(), ["neon", "neon-a72", "neon-direct"]
+    return [n for n in plain if n != chosen] if chosen in plain and not _forced() else []
+
+
+def _forced() -> str:
+    return os.environ.get("EDGEQ_ISA", "").lower()
 
 
 @cache

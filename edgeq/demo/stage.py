@@ -10,17 +10,17 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from edgeq.errors import EdgeqError
-from edgeq.fleet.folder import Fleet
-from edgeq.fleet.provision import create_fleet
-from edgeq.fleet.status import fleet_status
-from edgeq.fleet.status_values import Status
+from edgeq.fleet.security.provision import create_fleet
+from edgeq.fleet.status.gather import fleet_status
+from edgeq.fleet.status.values import FleetStatus
+from edgeq.fleet.storage.folder import Fleet
 
 DEVICES = ("pi-0", "pi-1", "pi-2")
 _EDGEQ = (sys.executable, "-m", "edgeq")
 _PATIENCE = 60
 
 
-class Stage:
+class DemoFleet:
     def __init__(self, home: Path, fleet: Fleet) -> None:
         self.home, self._fleet = home, fleet
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
@@ -37,13 +37,13 @@ class Stage:
         done = subprocess.run(command, cwd=self.home, env=self._environment, stderr=sys.stdout)
         return done.returncode
 
-    def status(self) -> Status:
+    def status(self) -> FleetStatus:
         return fleet_status(self._fleet)
 
     def socket(self, device: str) -> Path:
         return self.home / device / "edgeq.sock"
 
-    def await_status(self, holds: Callable[[Status], bool]) -> None:
+    def await_status(self, holds: Callable[[FleetStatus], bool]) -> None:
         end = time.monotonic() + _PATIENCE
         while not holds(self.status()):
             for name, process in self._processes.items():
@@ -72,13 +72,13 @@ class Stage:
 
 
 @contextmanager
-def running_stage(web_port: int) -> Iterator[Stage]:
+def running_stage(web_port: int) -> Iterator[DemoFleet]:
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="edgeq-demo-")))
         fleet = stack.enter_context(create_fleet(home / "fleet", keys=home / "keys"))
         config = fleet.folder / "agent.toml"
         config.write_text(f"report_seconds = 1  # the demo is short\n{config.read_text()}")
-        stage = Stage(home, fleet)
+        stage = DemoFleet(home, fleet)
         stack.callback(stage.stop)
         stage.start("server", "server", "--web-port", str(web_port))
         stage.await_status(lambda status: status.server.connected)

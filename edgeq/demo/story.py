@@ -10,7 +10,7 @@ import click
 import numpy as np
 
 import edgeq
-from edgeq.demo.stage import DEVICES, Stage
+from edgeq.demo.stage import DEVICES, DemoFleet
 from edgeq.errors import EdgeqError
 from edgeq.model.builder import GraphBuilder
 from edgeq.model.reader import read_model
@@ -23,7 +23,7 @@ _DEPLOY = "--name fashion --probation 1s --wait"
 class Apps:
     """An app on each board that classifies images without pause, and tells the true labels."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: DemoFleet) -> None:
         self.calls = 0
         self.failure: Exception | None = None
         self._stage, self._stop = stage, threading.Event()
@@ -53,7 +53,7 @@ class Apps:
             self.failure = error
 
 
-def tell(stage: Stage, stay: bool) -> None:
+def tell(stage: DemoFleet, stay: bool) -> None:
     shutil.copytree(ASSETS, stage.home, dirs_exist_ok=True)
     for spoil in (broken, slow):
         spoilt = spoil((ASSETS / "v2.tflite").read_bytes())
@@ -93,7 +93,8 @@ def slow(model: bytes) -> bytes:
     b.tensors = list(graph.main.tensors)
     for channels in (128, 128, image.shape[3]):
         weights = np.zeros((channels, 3, 3, x.shape[3]))
-        weights[0, 1, 1, 0] = 1
+        weights[:, 1, 1, 0] = 1
+        weights[:, 1, 1, 2::2], weights[:, 1, 1, 3::2] = 1, -1  # cancel, as no compiler can tell
         x = b.conv(x, b.constant(weights, "int8", scale=1.0), np.zeros(channels))
     rest = (
         replace(op, inputs=tuple(x if tensor is image else tensor for tensor in op.inputs))
@@ -103,7 +104,7 @@ def slow(model: bytes) -> bytes:
     return write_model(replace(graph, subgraphs=(main,)))
 
 
-def _step(stage: Stage, title: str, command: str, exit_code: int = 0) -> None:
+def _step(stage: DemoFleet, title: str, command: str, exit_code: int = 0) -> None:
     click.secho(f"\n{title}", bold=True, fg="blue")
     click.secho(f"$ edgeq {command}", dim=True)
     if (got := stage.run(*command.split())) != exit_code:

@@ -8,6 +8,7 @@ import sys
 from importlib.metadata import version
 from typing import Any
 
+from edgeq.device.backends import backend_named
 from edgeq.device.known_answers import RECIPES, add_question
 from edgeq.errors import EdgeqError
 from edgeq.model.builder import GraphBuilder
@@ -15,7 +16,6 @@ from edgeq.model.schema import OPERATORS
 from edgeq.model.writer import write_model, write_operator_code
 from edgeq.preflight.versions import MAX_VERSION, encode_versions
 from edgeq.runtime import vendor
-from edgeq.runtime.backends import open_backend
 
 
 def answer(backend: str, question: str) -> Any:
@@ -30,7 +30,7 @@ def answer(backend: str, question: str) -> Any:
     questions = [add_question(builder, RECIPES[feature]) for feature in question.split(",")]
     graph = builder.graph(*(q.output for q in questions))
     try:
-        runner = open_backend(backend, write_model(graph), graph)
+        runner = backend_named(backend).open(write_model(graph))
         results = runner.run(*(q.sample for q in questions))
     except EdgeqError as error:
         print(error, file=sys.stderr)

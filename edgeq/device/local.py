@@ -2,15 +2,13 @@
 
 from msgspec.structs import replace
 
-from edgeq.device.probe import backend_to_load, memory, probe
-from edgeq.device.trial import try_on_vendor
+from edgeq.device.backends import LOCAL, backend_named
+from edgeq.device.probe import memory, probe
 from edgeq.errors import DeviceUnavailable, EdgeqError, ModelRejected, UsageError
 from edgeq.model.graph import Graph
 from edgeq.model.normalisation import Normalisation
-from edgeq.preflight.capabilities import BACKENDS
 from edgeq.preflight.check import Preflight
 from edgeq.preflight.report import Report, errors, unavailable
-from edgeq.runtime.backends import open_backend
 from edgeq.runtime.runner import Runner
 
 
@@ -18,9 +16,12 @@ def check_here(data: bytes, normalisation: Normalisation | None) -> Report:
     preflight = Preflight(data, normalisation)
     if errors(preflight.findings):
         return Report(preflight.findings)
-    report = preflight.report(probe())
-    if "tflite" in report.usable:
-        return report.refusing("tflite", try_on_vendor(data))
+    return after_smoke_tests(preflight.report(probe()), data)
+
+
+def after_smoke_tests(report: Report, data: bytes) -> Report:
+    for name in report.usable:
+        report = report.refusing(name, backend_named(name).smoke_test(data))
     return report
 
 
@@ -29,30 +30,27 @@ def require_vendor(data: bytes, delegated: bool) -> None:
 
     A delegate may implement any custom operator, and is not there to be tried in a child.
     """
-    preflight, backend = Preflight(data), backend_to_load("tflite")
+    preflight, backend = Preflight(data), LOCAL["tflite"].profile()
     if delegated:
         custom = tuple(op.code for op in preflight.sound_graph().operators if op.custom)
         backend = replace(backend, custom=custom)
     refusals = preflight.refusals(backend, memory())
-    if refusals := refusals or (() if delegated else try_on_vendor(data)):
+    if refusals := refusals or (() if delegated else LOCAL["tflite"].smoke_test(data)):
         raise ModelRejected(refusals)
 
 
 def load_here(
     data: bytes, backend: str, threads: int, normalisation: Normalisation | None
 ) -> tuple[Runner, Graph]:
-    if backend not in ("auto", *BACKENDS):
-        raise UsageError(f"there is no backend {backend!r}. Name auto, {', '.join(BACKENDS)}.")
+    wanted = LOCAL if backend == "auto" else {backend: backend_named(backend, LOCAL)}
     preflight = Preflight(data, normalisation)
     graph = preflight.sound_graph()
     tried = Report()
-    for name in BACKENDS if backend == "auto" else (backend,):
-        refusals = preflight.refusals(backend_to_load(name), memory())
-        if name == "tflite" and not refusals:
-            refusals = try_on_vendor(data)
+    for name, each in wanted.items():
+        refusals = preflight.refusals(each.profile(tested=False), memory()) or each.smoke_test(data)
         if not refusals:
             try:
-                runner = open_backend(name, data, graph, threads)
+                runner = each.open(data, threads)
             except ModelRejected as refused:
                 refusals = refused.findings
             except (DeviceUnavailable, UsageError):

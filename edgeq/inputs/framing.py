@@ -1,9 +1,11 @@
 """Where a picture goes in a model's input, and the way back from the model's coordinates."""
 
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from edgeq.errors import UsageError
-from edgeq.model.spec import TensorSpec
+
+if TYPE_CHECKING:
+    from edgeq.model.spec import TensorSpec
 
 Size = tuple[int, int]  # height and width
 
@@ -47,7 +49,7 @@ class Framing(NamedTuple):
 WHOLE = Framing()
 
 
-def wanted_size(spec: TensorSpec) -> tuple[int, int, int]:
+def wanted_size(spec: "TensorSpec") -> tuple[int, int, int]:
     """Height, width and channels; 0 where the model takes any size."""
     if len(spec.shape) == 3 and spec.shape[0] == 1:  # grey, with no axis for channels
         return spec.shape[1], spec.shape[2], 1

@@ -25,7 +25,7 @@ PIXELS = 16  # that the kernel takes at once
 OVERREAD = 8  # bytes past the end of a row
 
 
-class Recipe(NamedTuple):
+class KernelRecipe(NamedTuple):
     """What the kernel's code depends on. Sizes are not among it."""
 
     depths: tuple[int, ...]  # channels in each plane
@@ -82,7 +82,7 @@ class Resampler:
         self._bars = [bar for bar in bars if np.broadcast_to(0, framing.canvas)[bar].size]
         self._grey = np.tile(tables[:, BARS.get(fit, 0)], (framing.canvas[1], 1))
         flips = np.unique(tables.view(np.uint8) ^ np.arange(256)) if tables.itemsize == 1 else []
-        self._recipe = Recipe(
+        self._recipe = KernelRecipe(
             tuple(plane.shape[2] for plane in like.planes),
             colour_matrix(like.colours, len(tables)),
             any(plane.shape[:2] != framing.size for plane in like.planes),
@@ -156,7 +156,7 @@ def resized(frame: Frame, size: Size, channels: int) -> Array:
 
 
 @cache
-def _kernel(isa: str | None, recipe: Recipe) -> Callable[..., None] | None:
+def _kernel(isa: str | None, recipe: KernelRecipe) -> Callable[..., None] | None:
     """None if there is no machine code to be had, which costs only time."""
     if isa is None:
         return None

@@ -12,18 +12,18 @@ from edgeq.codegen.cache import answer_request
 from edgeq.codegen.emit import machine_code
 from edgeq.codegen.ir import Function, Index, Var
 from edgeq.codegen.isa import ISAS
-from edgeq.inputs.resample import PIXELS, WEIGHT_BITS, Recipe
+from edgeq.inputs.resample import PIXELS, WEIGHT_BITS, KernelRecipe
 
 _HEAD, _PLANE = 6, 6  # words of the plan
 
 
-def compile_kernel(_: bytes, isa: str, recipe: Recipe) -> tuple[bytes, int]:
+def compile_kernel(_: bytes, isa: str, recipe: KernelRecipe) -> tuple[bytes, int]:
     code, entries = machine_code(ISAS[isa], _Kernel(recipe).text("resample"))
     return code, entries["resample"]
 
 
 class _Kernel(Function):
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: KernelRecipe) -> None:
         super().__init__(*["ptr"] * (2 + 2 * len(recipe.depths)))
         self.recipe, (plan, result, *sources) = recipe, self.parameters
         rows, columns, start, pitch, self.channel_pitch = (
@@ -76,7 +76,9 @@ class _Kernel(Function):
 
 
 class _Plane:
-    def __init__(self, recipe: Recipe, depth: int, words: Var, start: Var, last_row: Var) -> None:
+    def __init__(
+        self, recipe: KernelRecipe, depth: int, words: Var, start: Var, last_row: Var
+    ) -> None:
         self.resizes, self.depth, self.start, self.last_row = recipe.resizes, depth, start, last_row
         self.pitch, self.last = words.load("i64"), (words + 8).load("i64")
         self.rows, self.row_weights, self.offsets, self.weights = (

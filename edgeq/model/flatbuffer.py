@@ -14,11 +14,11 @@ import numpy as np
 from edgeq.model.graph import Array
 
 
-class Malformed(Exception):
+class BadBuffer(Exception):
     """The bytes do not hold what they claim to."""
 
 
-class Source:
+class Bytes:
     def __init__(self, data: bytes) -> None:
         self.data = data
         self._budget = 8 * len(data) + 2**16
@@ -29,11 +29,11 @@ class Source:
     def charge(self, size: int) -> None:
         self._budget -= size
         if self._budget < 0:
-            raise Malformed("its tables describe far more than a file of this size can hold")
+            raise BadBuffer("its tables describe far more than a file of this size can hold")
 
     def require(self, start: int, size: int) -> None:
         if start < 0 or start + size > len(self.data):
-            raise Malformed(
+            raise BadBuffer(
                 f"it refers to {size:,} bytes at offset {start:,}, "
                 f"but is only {len(self.data):,} bytes long"
             )
@@ -50,13 +50,13 @@ class Source:
 class Table:
     """Fields are named by slot, their position in the schema; kinds are `struct` codes."""
 
-    def __init__(self, source: Source, at: int) -> None:
+    def __init__(self, source: Bytes, at: int) -> None:
         source.charge(32)
         self._source, self._at = source, at
         layout = at - source.number("i", at)
         size = source.number("H", layout)
         if size < 4 or size % 2:
-            raise Malformed(f"the table at offset {at:,} has a layout of {size} bytes")
+            raise BadBuffer(f"the table at offset {at:,} has a layout of {size} bytes")
         source.require(layout, size)
         self._offsets = unpack_from(f"<{min(size // 2 - 2, 32)}H", source.data, layout + 4)
 

@@ -12,7 +12,7 @@ from io import BytesIO
 import numpy as np
 
 from edgeq.errors import UsageError
-from edgeq.model.flatbuffer import Malformed, Source, Table
+from edgeq.model.flatbuffer import BadBuffer, Bytes, Table
 from edgeq.model.labels import MAX_BYTES, Labels, labels_in, parse_document, parse_labels
 from edgeq.model.normalisation import Normalisation
 
@@ -40,7 +40,7 @@ class Metadata:
 
 def read_metadata(data: bytes) -> Metadata:
     found, label_files = Metadata(), []
-    with suppress(Malformed, UsageError):
+    with suppress(BadBuffer, UsageError):
         if subgraph := _described_subgraph(data):
             files = (file for output in subgraph.tables(3) for file in output.tables(6))
             label_files = [f.text(0) for f in files if f.number(2, "b") in _LABEL_FILE_TYPES]
@@ -49,11 +49,11 @@ def read_metadata(data: bytes) -> Metadata:
 
 
 def _described_subgraph(data: bytes) -> Table | None:
-    model = Source(data).root()
+    model = Bytes(data).root()
     wanted = [e.number(1, "I") for e in model.tables(6) if e.text(0) == "TFLITE_METADATA"]
     for index, buffer in enumerate(model.tables(4) if wanted else ()):
         if index == wanted[0]:
-            return next(Source(buffer.array(0, np.uint8).tobytes()).root().tables(3), None)
+            return next(Bytes(buffer.array(0, np.uint8).tobytes()).root().tables(3), None)
     return None
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from flatbuffers import flexbuffers
 
-from edgeq.model.flatbuffer import Malformed, Table
+from edgeq.model.flatbuffer import BadBuffer, Table
 from edgeq.model.schema import Field, option_table
 
 _MAX_CUSTOM_OPTIONS = 64
@@ -27,7 +27,7 @@ def _value(code: str, field: Field, table: Table) -> Any:
     if field.enum is None:
         return value
     if value not in field.enum:
-        raise Malformed(f"a {code} operator has {value} for its {field.name}")
+        raise BadBuffer(f"a {code} operator has {value} for its {field.name}")
     return field.enum[value]
 
 

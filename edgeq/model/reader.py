@@ -14,7 +14,7 @@ import numpy as np
 
 from edgeq.errors import Finding, ModelRejected
 from edgeq.model import schema
-from edgeq.model.flatbuffer import Malformed, Source, Table
+from edgeq.model.flatbuffer import BadBuffer, Bytes, Table
 from edgeq.model.graph import (
     BITS,
     DTYPES,
@@ -59,7 +59,7 @@ def read_model(data: bytes) -> Graph:
         raise ModelRejected([_not_a_model(data)])
     try:
         return _Reader(bytes(data)).graph()
-    except Malformed as error:
+    except BadBuffer as error:
         fix = "The file is cut short or damaged: copy or export it again."
         raise ModelRejected([Finding("error", "malformed", "file", str(error), fix)]) from None
 
@@ -80,17 +80,17 @@ class _Reader:
     """The numbers are slots of TFLite's schema.fbs."""
 
     def __init__(self, data: bytes) -> None:
-        self.source = Source(data)
+        self.source = Bytes(data)
         self.model = self.source.root()
         self.buffers = [self.payload(table, 0, 1) for table in self.model.tables(4)]
         self.codes = [_operator_code(table) for table in self.model.tables(1)]
 
     def graph(self) -> Graph:
         if (version := self.model.number(0, "I")) != schema.VERSION:
-            raise Malformed(f"its schema version is {version}, not {schema.VERSION}")
+            raise BadBuffer(f"its schema version is {version}, not {schema.VERSION}")
         subgraphs = tuple(map(self.subgraph, self.model.tables(2)))
         if not subgraphs:
-            raise Malformed("it has no subgraph")
+            raise BadBuffer("it has no subgraph")
         metadata = {
             entry.text(0): self.copy(_pick(self.buffers, entry.number(1, "I"), "buffer"))
             for entry in self.model.tables(6)
@@ -128,7 +128,7 @@ class _Reader:
         if table.table(6):
             encoding = "sparse"
         if table.number(10, "I"):
-            raise Malformed(f"{place} keeps its values in another file")
+            raise BadBuffer(f"{place} keeps its values in another file")
         buffer = table.number(2, "I")
         payload = _pick(self.buffers, buffer, "buffer") if buffer else np.empty(0, np.uint8)
         data = encoded = None
@@ -144,7 +144,7 @@ class _Reader:
     def constant(self, payload: Array, kind: str, shape: Shape, place: str) -> Array:
         needed = (prod(shape) * BITS[kind] + 7) // 8
         if payload.size != needed:
-            raise Malformed(
+            raise BadBuffer(
                 f"{place} has {payload.size:,} bytes, but {kind} {list(shape)} takes {needed:,}"
             )
         if kind != "int4":
@@ -177,7 +177,7 @@ class _Reader:
 
 def _pick(items: Sequence[T], index: int, what: str) -> T:
     if not 0 <= index < len(items):
-        raise Malformed(f"it refers to {what} #{index}, but has {len(items)} of them")
+        raise BadBuffer(f"it refers to {what} #{index}, but has {len(items)} of them")
     return items[index]
 
 
@@ -196,9 +196,9 @@ def _operator_code(table: Table) -> tuple[str, int, bool]:
 def _shapes(table: Table, place: str) -> tuple[Shape, Shape | None]:
     shape, signature = table.numbers(0, "i"), table.numbers(7, "i")
     if len(shape) > MAX_RANK:
-        raise Malformed(f"{place} has {len(shape):,} dimensions; the limit is {MAX_RANK}")
+        raise BadBuffer(f"{place} has {len(shape):,} dimensions; the limit is {MAX_RANK}")
     if min(shape, default=0) < 0 or prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
-        raise Malformed(f"{place} has the impossible shape {list(shape)}")
+        raise BadBuffer(f"{place} has the impossible shape {list(shape)}")
     return shape, free_sizes(shape, signature)
 
 

@@ -87,6 +87,20 @@ class TensorSpec:
         _, a, b, c = self.shape
         return (a, b, c) if self.channel_axis == 3 else (b, c, a)
 
+    def filled(self, value: int) -> Array:
+        """An input for when any will do."""
+        return np.full(self.shape, b"" if self.is_text else value, self.dtype)
+
+    def noise(self) -> Array:
+        """Seeded: any value of a quantized type, 0 to 1 for floats, and 0 for indices."""
+        random = np.random.default_rng(0)
+        if self.dtype.kind == "f":
+            return np.asarray(random.random(self.shape), self.dtype)
+        if not (self.scale or self.dtype == np.uint8):
+            return self.filled(0)
+        limits = np.iinfo(self.dtype)
+        return random.integers(limits.min, limits.max, self.shape, self.dtype, endpoint=True)
+
     def accepts(self, shape: Shape) -> bool:
         wanted = self.signature or self.shape
         return len(shape) == len(wanted) and all(

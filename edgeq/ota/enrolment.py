@@ -1,8 +1,7 @@
 """The part of agent.toml that `init` and `enroll` write. The agent's own settings extend it."""
 
-import json
-import re
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
@@ -26,32 +25,21 @@ class Enrolment(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 def write_enrolment(enrolment: Enrolment) -> str:
-    lines = [
-        "# All that a board needs to join the fleet. It holds no signing key.",
-        f"format = {enrolment.format}",
-        f"fleet = {toml_text(enrolment.fleet)}",
-        *([f"id = {toml_text(enrolment.id)}"] if enrolment.id else []),
-        f"root = {toml_text(enrolment.root)}",
-        "# The agent's own settings, such as `backend` or `threads`, go here, above the tables.",
-        "",
-        "[labels]",
-        *(f"{toml_text(name)} = {toml_text(value)}" for name, value in enrolment.labels.items()),
-        "",
-        broker_table(enrolment.broker),
-    ]
-    return "\n".join(lines)
+    keys = {key: getattr(enrolment, key) for key in ("format", "fleet", "id", "root")}
+    return (
+        "# All that a board needs to join the fleet. It holds no signing key.\n"
+        + toml(keys)
+        + "# The agent's own settings, such as `backend`, go here, above the tables.\n\n"
+        + toml({"labels": enrolment.labels, "broker": enrolment.broker})
+    )
 
 
-def with_root(text: str, root: str) -> str:
-    """An agent.toml with another root, and all else as its owner left it."""
-    return re.sub(r'(?m)^root = ".*"', lambda _: f"root = {toml_text(root)}", text, count=1)
+def toml(table: Mapping[str, object]) -> str:
+    """A struct becomes a table, and what is None is left out."""
+    import tomlkit  # which a board never needs
 
+    def given(items: Mapping[str, Any]) -> dict[str, Any]:
+        pairs = ((key, value) for key, value in items.items() if value is not None)
+        return {k: given(structs.asdict(v)) if isinstance(v, Struct) else v for k, v in pairs}
 
-def broker_table(broker: Broker) -> str:
-    given = {key: value for key, value in structs.asdict(broker).items() if value is not None}
-    return "[broker]\n" + "".join(f"{key} = {toml_text(value)}\n" for key, value in given.items())
-
-
-def toml_text(text: str) -> str:
-    """A JSON string is a TOML string, but for DEL."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return tomlkit.dumps(given(table))

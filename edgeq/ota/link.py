@@ -7,7 +7,6 @@ asks faster than the network carries is slowed down by TCP and not buffered in m
 """
 
 import logging
-import random
 import secrets
 import select
 import socket
@@ -23,6 +22,7 @@ from paho.mqtt.client import Client, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion
 from paho.mqtt.reasoncodes import ReasonCode
 
+from edgeq.backoff import backoff
 from edgeq.ota.broker import Broker
 from edgeq.ota.errors import Unreachable
 
@@ -102,7 +102,7 @@ class Link:
             self._wake_writer.send(b".")
 
     def _run(self) -> None:
-        ceiling = 0.5
+        failures = 0
         with self._wake_reader, self._wake_writer:
             while not self._stopping.is_set():
                 began = self.last_tick = time.monotonic()
@@ -114,11 +114,11 @@ class Link:
                         log.warning("%s", problem)
                     self.problem = problem
                 lasted = self.connected and time.monotonic() - began > _TICK
-                ceiling = 1.0 if lasted else min(2 * ceiling, LONGEST_PAUSE)
+                failures = 1 if lasted else failures + 1
                 self.connected = False
                 self._outbox.clear()
                 self._events.clear()
-                self._stopping.wait(random.uniform(0.1, 1) * ceiling)
+                self._stopping.wait(backoff(failures, most=LONGEST_PAUSE, jitter=0.9))
 
     def _converse(self) -> None:
         client = self._client()

@@ -23,8 +23,8 @@ from msgspec import Meta, Struct
 
 from edgeq.ota.errors import Malformed
 from edgeq.ota.names import Count, Digest, Name
-from edgeq.quality.latency import Histogram
-from edgeq.quality.verdict import Drift, Share, Verdict
+from edgeq.quality.gating.verdict import Drift, Share, Verdict
+from edgeq.quality.speed.latency import Histogram
 
 LARGEST_MESSAGE = 63_000  # with its topic, under the 64 kB that every broker passes
 CHUNK = 60 * 1024
@@ -66,7 +66,7 @@ class Serving(Struct, frozen=True, omit_defaults=True):
     backend: str
     accuracy: Share | None = None  # on the release's samples, as last measured here
     latency: Histogram | None = None  # as measured at installation
-    notes: tuple[str, ...] = ()  # why other backends lost; a fallback from the TPU
+    notes: tuple[str, ...] = ()  # why other backends lost; a fallback; the tuning
     metric: Annotated[str, Meta(max_length=40)] = "accuracy"  # what `accuracy` is, such as mAP
 
 
@@ -84,7 +84,7 @@ class Health(Struct, frozen=True, omit_defaults=True):
     disk_free: Count | None = None  # bytes
 
 
-class Usage(Struct, frozen=True, omit_defaults=True):
+class CallCounts(Struct, frozen=True, omit_defaults=True):
     """What one release did since the report before."""
 
     name: Name
@@ -107,11 +107,11 @@ class SourceStats(Struct, frozen=True, omit_defaults=True):
     problem: str | None = None
 
 
-class Report(Struct, frozen=True, omit_defaults=True):
+class PeriodReport(Struct, frozen=True, omit_defaults=True):
     seq: Count
     time: Count  # Unix seconds, by the device's clock
     health: Health = Health()
-    models: Annotated[tuple[Usage, ...], Meta(max_length=2 * MOST_MODELS)] = ()
+    models: Annotated[tuple[CallCounts, ...], Meta(max_length=2 * MOST_MODELS)] = ()
     sources: dict[Name, SourceStats] = {}
 
 
@@ -140,7 +140,7 @@ class Reports(_Message, frozen=True):
 
     boot: Name  # in which they were made, which may be an earlier one
     plan: Count
-    reports: tuple[Report, ...]
+    reports: tuple[PeriodReport, ...]
 
 
 class Profile(_Message, frozen=True):

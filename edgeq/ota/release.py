@@ -5,14 +5,15 @@ operator's key signs that id, and with it the files, the gate's limits and the d
 """
 
 from hashlib import sha256
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
-from edgeq.ota.errors import Malformed, TooNew, newer_format
+from edgeq.formats import require_known_json
+from edgeq.ota.errors import Malformed
 from edgeq.ota.names import Digest, Name
-from edgeq.quality.verdict import Limits, Share
+from edgeq.quality.gating.verdict import Limits, Share
 from edgeq.tasks.spec import TaskSpec
 
 FORMAT = 2  # a release whose samples are of version 1 is of format 1, which older boards read
@@ -37,7 +38,7 @@ class Blob(Struct, frozen=True, omit_defaults=True):
 
 
 class Variant(Struct, frozen=True, omit_defaults=True):
-    kind: Literal["edgetpu", "cpu"]
+    kind: Name  # "cpu", or an accelerator's; a board passes over one that it does not know
     model: Blob
     recording: Blob | None = None  # its outputs on the samples, if those have no labels
 
@@ -92,15 +93,9 @@ def read_release(data: bytes) -> Release:
         raise Malformed(f"the release cannot be read: {error}. Deploy it again.") from None
 
 
-class _Versioned(Struct):
-    format: int
-
-
 def require_format(document: bytes, known: int, what: str) -> None:
-    """Refuse a JSON document that a later edgeq wrote, before its fields can mislead."""
+    """Raises TooNew, or Malformed."""
     try:
-        found = msgspec.json.decode(document, type=_Versioned).format
+        require_known_json(document, known, f"the {what}")
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Malformed(f"the {what} is damaged: {error}.") from None
-    if found > known:
-        raise TooNew(newer_format(f"the {what}", found, known))

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from edgeq.errors import UsageError
-from edgeq.ota.errors import newer_format
+from edgeq.formats import require_known
 
 LARGEST_SETTINGS = 1 << 20
 
@@ -29,8 +29,8 @@ def read_table(path: Path, known_format: int) -> dict[str, Any]:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
-    if isinstance(found := table.get("format"), int) and found > known_format:
-        raise UsageError(newer_format(str(path), found, known_format))
+    if isinstance(found := table.get("format"), int):
+        require_known(found, known_format, path)
     return table
 
 

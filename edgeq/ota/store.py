@@ -6,7 +6,6 @@
 A running model may have its file mapped, so a file is only ever renamed into place or unlinked.
 """
 
-import errno
 import hashlib
 import os
 import shutil
@@ -18,11 +17,11 @@ from pathlib import Path
 from edgeq.errors import Inconclusive
 from edgeq.files import discard, size_text, sync_folder
 from edgeq.ota.errors import Malformed
+from edgeq.stored import open_intact, read_intact
 
 RESERVE = 16_000_000  # bytes of disk left for state, reports and the rest of the system
 MOST_SPARE_ENTRIES = 64
 _WRITE_BEHIND = 2 << 20
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # these say nothing about a file
 
 
 class NoSpace(Inconclusive):
@@ -63,10 +62,15 @@ class Store:
     def __init__(self, folder: Path, quota: int) -> None:
         self.quota = quota
         self._areas = self._files, self._partial = folder / "files", folder / "partial"
+        self._make_folders()
+
+    def _make_folders(self) -> None:
+        """Before each use of them, since somebody may have deleted one to make room."""
         for area in self._areas:
-            area.mkdir(parents=True, exist_ok=True)
-        with suppress(OSError):  # a failing disk may still be read from
-            sync_folder(folder)
+            if not area.is_dir():
+                area.mkdir(parents=True, exist_ok=True)
+                sync_folder(area.parent)
+                sync_folder(area.parent.parent)
 
     def path(self, sha256: str) -> Path:
         return self._files / sha256
@@ -76,22 +80,16 @@ class Store:
 
     def intact(self, sha256: str) -> bool:
         """Whether the file is here and still right. A damaged one is removed."""
-        try:
-            with self.path(sha256).open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() == sha256:
-                    return True
-        except OSError as error:
-            if error.errno in _SHORTAGES:
-                raise
+        if file := open_intact(self.path(sha256)):
+            file.close()
+            return True
         self.remove(sha256)
         return False
 
     def read(self, sha256: str) -> bytes:
-        with suppress(OSError):
-            data = self.path(sha256).read_bytes()
-            if hashlib.sha256(data).hexdigest() == sha256:
-                return data
-        raise Damaged(f"the stored file {sha256[:12]} is damaged or gone.")
+        if (data := read_intact(self.path(sha256))) is None:
+            raise Damaged(f"the stored file {sha256[:12]} is damaged or gone.")
+        return data
 
     def held(self, sha256: str) -> int:
         """How many bytes of the file are here, whole or in part."""
@@ -100,11 +98,13 @@ class Store:
     @contextmanager
     def receive(self, sha256: str) -> Iterator[Incoming]:
         """Carry on with a file. It is stored if the block ends normally, else kept for later."""
+        self._make_folders()
         with self._arriving(self._partial / sha256, sha256) as incoming:
             yield incoming
 
     def build(self, sha256: str, write: Callable[[Path], object]) -> None:
         """Store the file that `write` makes at the path that it is given."""
+        self._make_folders()
         scratch = self._partial / f"{sha256}.built"
         try:
             write(scratch)
@@ -114,10 +114,12 @@ class Store:
             discard(scratch)
 
     def free(self) -> int:
+        self._make_folders()
         return shutil.disk_usage(self._files).free
 
     def make_room(self, needed: int, keep: Collection[str]) -> None:
         """Remove the oldest of what is not in `keep`, until `needed` more bytes fit."""
+        self._make_folders()
         entries = [entry for area in self._areas for entry in area.iterdir()]
         sizes = {entry: _size(entry) for entry in entries}
         spare = sorted((e for e in entries if e.name.partition(".")[0] not in keep), key=_modified)

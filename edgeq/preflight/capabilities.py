@@ -5,16 +5,15 @@ from collections.abc import Iterable
 import msgspec
 
 FORMAT = 1
-BACKENDS = ("edgetpu", "native", "tflite", "numpy")  # in the order that `auto` tries them
 OWN_KERNELS = ("native", "numpy")
 EDGETPU_OPERATOR = "edgetpu-custom-op"
 DETECTION_OPERATOR = "TFLite_Detection_PostProcess"
 
 
-class Backend(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One way to run models. A limit that is None does not apply."""
+class BackendProfile(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What one backend accepts. A limit that is None does not apply."""
 
-    name: str  # one of BACKENDS, or "serial" for a microcontroller
+    name: str
     runtime: str = ""  # for people: "tflite-runtime 2.14.0", "neon-dot"
     # The newest version of each builtin operator, as one base-36 digit at its code; 0 is none.
     versions: str | None = None
@@ -31,9 +30,9 @@ class Capabilities(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True
     format: int
     machine: str  # "aarch64", "cortex-m4"
     memory: int | None = None  # bytes of RAM
-    backends: tuple[Backend, ...]
+    backends: tuple[BackendProfile, ...]
 
-    def backend(self, name: str) -> Backend | None:
+    def backend(self, name: str) -> BackendProfile | None:
         return next((backend for backend in self.backends if backend.name == name), None)
 
     @property
@@ -57,7 +56,7 @@ def microcontroller(
         names.append(storage if storage[0] == "f" else f"!quant.uniform<{storage}:f32>")
         if per_channel and storage in ("i4", "i8"):
             names.append(f"!quant.uniform<{storage}:f32:0>")
-    backend = Backend(
+    backend = BackendProfile(
         name="serial",
         runtime=runtime,
         operators=None if operators is None else tuple(sorted(operators)),

@@ -16,7 +16,7 @@ from edgeq.model.normalisation import Normalisation
 from edgeq.model.reader import read_model
 from edgeq.model.spec import TensorSpec
 from edgeq.preflight.calibration import check_calibration, check_normalisation
-from edgeq.preflight.capabilities import OWN_KERNELS, Backend, Capabilities
+from edgeq.preflight.capabilities import OWN_KERNELS, BackendProfile, Capabilities
 from edgeq.preflight.consistency import check_consistency
 from edgeq.preflight.dataflow import check_dataflow
 from edgeq.preflight.operands import check_operands
@@ -53,7 +53,7 @@ class Preflight:
         return self.graph
 
     @np.errstate(all="ignore")
-    def refusals(self, backend: Backend, memory: int | None) -> Findings:
+    def refusals(self, backend: BackendProfile, memory: int | None) -> Findings:
         """What keeps this backend from running the model correctly."""
         graph = self.sound_graph()
         if backend.problem:

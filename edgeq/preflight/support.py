@@ -8,13 +8,13 @@ from edgeq.model.cost import activation_bytes, weight_bytes
 from edgeq.model.graph import Graph, Operator, Tensor
 from edgeq.model.notation import FLOATS, QuantizedType, parse_type, quantized_type, storage_name
 from edgeq.model.schema import OPERATOR_NUMBERS
-from edgeq.preflight.capabilities import EDGETPU_OPERATOR, OWN_KERNELS, Backend
+from edgeq.preflight.capabilities import EDGETPU_OPERATOR, OWN_KERNELS, BackendProfile
 from edgeq.preflight.features import check_feature
 from edgeq.preflight.report import error
 from edgeq.preflight.versions import LITERT_2_4, newest_version
 
 
-def check_custom_operators(graph: Graph, backend: Backend) -> Iterator[Finding]:
+def check_custom_operators(graph: Graph, backend: BackendProfile) -> Iterator[Finding]:
     """The findings do not name the backend, so that those of several backends are one."""
     known = {*backend.custom, *(backend.operators or ())}
     for op in graph.operators:
@@ -37,7 +37,7 @@ def check_custom_operators(graph: Graph, backend: Backend) -> Iterator[Finding]:
         yield error(code, op.place, message, fix)
 
 
-def check_support(graph: Graph, backend: Backend) -> Iterator[Finding]:
+def check_support(graph: Graph, backend: BackendProfile) -> Iterator[Finding]:
     who = "edgeq" if backend.name in OWN_KERNELS else backend.runtime or backend.name
     if backend.name == "edgetpu" and all(op.code != EDGETPU_OPERATOR for op in graph.operators):
         message = "the model is not compiled for the Edge TPU"
@@ -53,7 +53,7 @@ def check_support(graph: Graph, backend: Backend) -> Iterator[Finding]:
 
 
 def check_memory(
-    graph: Graph, file_size: int, backend: Backend, memory: int | None
+    graph: Graph, file_size: int, backend: BackendProfile, memory: int | None
 ) -> Iterator[Finding]:
     activations = activation_bytes(graph)
     if backend.flash is not None and file_size > backend.flash:
@@ -86,7 +86,7 @@ def bookkeeping(graph: Graph) -> int:
     return 8 * channels + 12 * len(graph.tensors) + 32 * len(graph.operators)
 
 
-def _operator(op: Operator, backend: Backend, who: str) -> Iterator[Finding]:
+def _operator(op: Operator, backend: BackendProfile, who: str) -> Iterator[Finding]:
     versions = LITERT_2_4 if backend.name in OWN_KERNELS else backend.versions
     newest = newest_version(versions, OPERATOR_NUMBERS.get(op.code, -1)) if versions else None
     if newest == 0 or (backend.operators is not None and op.code not in backend.operators):

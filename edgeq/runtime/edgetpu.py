@@ -14,6 +14,7 @@ import ctypes
 import os
 import socket
 import zlib
+from functools import lru_cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -173,7 +174,7 @@ class Session:
                 "program has it. Stop that, or replug the TPU."
             ) from None
 
-    def load(self, data: bytes) -> Model:
+    def load(self, data: bytes) -> TpuModel:
         try:
             interpreter = self._runtime.Interpreter(
                 model_content=data, experimental_delegates=[self._delegate]
@@ -182,7 +183,7 @@ class Session:
         except (RuntimeError, ValueError) as error:
             _require_tpus()
             raise BadModel(f"the Edge TPU refuses the model: {_one_line(error)}") from None
-        return Model(self, interpreter)
+        return TpuModel(self, interpreter)
 
     def close(self) -> None:
         """Give up the claim. The TPU itself is closed when the last of its models has gone."""
@@ -193,7 +194,19 @@ class Session:
     __del__ = close
 
 
-class Model:
+@lru_cache(maxsize=None)  # a failure is not cached, so a later model tries again
+def _session(library: str | None) -> Session:
+    return Session(library)
+
+
+def open_model(data: bytes, library: str | None = None, **_: Any) -> TpuModel:
+    """For the agent's worker, which holds one session for as long as it lives."""
+    return _session(library).load(data)
+
+
+class TpuModel:
+    last_seconds = None
+
     def __init__(self, session: Session, interpreter: Any) -> None:
         self._interpreter = interpreter
         self._session = session  # after the interpreter, so that it is also released after it
@@ -213,6 +226,9 @@ class Model:
 
     def reset(self) -> None:
         self._interpreter.reset_all_variables()
+
+    def close(self) -> None:
+        """It goes with its last reference."""
 
 
 def _one_line(error: Exception) -> str:

@@ -28,6 +28,7 @@ class Runner(ABC):
     """A loaded model. Use each from one thread at a time."""
 
     backend: str
+    holds_one_model = False  # its device does, so a change of runner may be an upload
     # What `predict` needs besides the tensors. `edgeq.load` fills them in.
     normalisation: Normalisation | None = None
     labels: Labels | None = None
@@ -50,6 +51,14 @@ class Runner(ABC):
 
     def reset(self) -> None:  # noqa: B027 - most models have no state
         """Forget what a stateful model has kept from earlier calls."""
+
+    @property
+    def last_seconds(self) -> float | None:
+        """How long the last inference took, if it ran elsewhere."""
+        return None
+
+    def commit(self) -> None:  # noqa: B027 - only a microcontroller keeps a model
+        """Make this the model that its device runs by itself."""
 
     def close(self) -> None:  # noqa: B027 - most backends hold nothing but memory
         """Let go of whatever device or connection the runner holds."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from edgeq.model.graph import Array, Graph, Shape, Tensor
-from edgeq.runtime.backends import open_backend
+from edgeq.runtime.numpy_backend import NumpyRunner
 from edgeq.runtime.runner import Runner, TensorSpec, WrongInput, checked_inputs
 
 
@@ -86,7 +86,7 @@ class TensorTable:
         if any(tensor.type == "resource" for tensor in tensors):
             raise ValueError("The inner tensors of a model with variables cannot be read.")
         # Compiled code keeps no inner tensor, so work it out again, with the same arithmetic.
-        inner = open_backend("numpy", b"", self._graph.with_outputs([tensors[index]]))
+        inner = NumpyRunner(self._graph.with_outputs([tensors[index]]))
         return inner.run(*self._inputs.values())[0]
 
     def _details(self, tensor: Tensor) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from edgeq.tasks.names import number_names
 SHARES: Size = (1, 1)  # the size of any picture, for coordinates that run from 0 to 1
 
 
-class Box(NamedTuple):
+class PixelBox(NamedTuple):
     """In pixels of the size that is given with it."""
 
     name: str
@@ -36,7 +36,7 @@ class Annotations:
     def __init__(self, source: Path) -> None:
         self._source = source
         self._images: dict[Path, int] = {}
-        self._boxes: list[tuple[Box, Size, int]] = []
+        self._boxes: list[tuple[PixelBox, Size, int]] = []
         self._flat: list[str] = []
         self._own_size = cache(_sizes)
 
@@ -55,7 +55,7 @@ class Annotations:
     def add_image(self, image: Path) -> int:
         return self._images.setdefault(image, len(self._images))
 
-    def add(self, place: str, image: Path, box: Box, size: Size) -> None:
+    def add(self, place: str, image: Path, box: PixelBox, size: Size) -> None:
         number, (height, width) = self.add_image(image), size
         ordered = box.left <= box.right and box.top <= box.bottom
         if not (box.name and ordered and all(map(isfinite, (*box[1:5], *box.points)))):
@@ -91,7 +91,7 @@ class Annotations:
             + some_of(left_out, "image(s) that the annotations do not list are left out"),
         )
 
-    def _points(self, boxes: Sequence[Box], scale: Array) -> Array | None:
+    def _points(self, boxes: Sequence[PixelBox], scale: Array) -> Array | None:
         lengths = {len(box.points) for box in boxes} - {0}
         if not lengths:
             return None

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from edgeq.errors import UsageError
-from edgeq.samples.annotations import Annotations, Box
+from edgeq.samples.annotations import Annotations, PixelBox
 from edgeq.samples.files import Finder, read_text
 from edgeq.samples.samples import Samples
 
@@ -80,6 +80,8 @@ def read_coco(path: Path, finder: Finder, among: Sequence[Path] = ()) -> Samples
             )
         (x, y, width, height), (file, size) = each.bbox, images[str(each.image_id)]
         corners, points = (x, y, x + width, y + height), each.keypoints or ()
-        box = Box(names[str(each.category_id)], *corners, bool(each.iscrowd), points, each.area)
+        box = PixelBox(
+            names[str(each.category_id)], *corners, bool(each.iscrowd), points, each.area
+        )
         annotations.add(place, file, box, size)
     return annotations.samples(among)

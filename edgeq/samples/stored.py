@@ -14,9 +14,10 @@ from typing import Annotated, BinaryIO, Literal
 import msgspec
 import numpy as np
 import zstandard
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from edgeq.errors import EdgeqError, UsageError
+from edgeq.formats import require_known_json
 from edgeq.model.graph import Array
 
 VERSION = 2
@@ -30,11 +31,8 @@ _Type = Literal[
 _Size = Annotated[int, Meta(ge=0, le=MOST_BYTES)]
 
 
-class _Version(Struct):
+class _Header(msgspec.Struct):
     version: int
-
-
-class _Header(_Version):
     arrays: dict[str, tuple[_Type, Annotated[list[_Size], Meta(max_length=8)]]]
     words: list[str]
 
@@ -50,7 +48,7 @@ def require_fit(size: int, count: int) -> None:
 
 def version_of(data: bytes) -> int:
     line = _stream(io.BytesIO(data)).readline(_LONGEST_HEADER)
-    return msgspec.json.decode(line, type=_Version).version
+    return msgspec.json.decode(line, type=_Header).version
 
 
 def _stream(file: BinaryIO) -> BinaryIO:
@@ -84,8 +82,7 @@ def unpack(file: BinaryIO) -> tuple[dict[str, Array], list[str]]:
     try:
         stream = _stream(file)
         line = stream.readline(_LONGEST_HEADER)
-        if (version := msgspec.json.decode(line, type=_Version).version) > VERSION:
-            raise EdgeqError(f"The samples are in format {version}, of a newer edgeq. Upgrade it.")
+        require_known_json(line, VERSION, "the file of samples")
         header = msgspec.json.decode(line, type=_Header)
         sizes = [np.dtype(kind).itemsize * prod(shape) for kind, shape in header.arrays.values()]
         if sum(sizes) > MOST_BYTES:

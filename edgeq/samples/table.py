@@ -17,7 +17,7 @@ import numpy as np
 
 from edgeq.errors import UsageError
 from edgeq.model.graph import Array
-from edgeq.samples.annotations import SHARES, Annotations, Box
+from edgeq.samples.annotations import SHARES, Annotations, PixelBox
 from edgeq.samples.files import (
     Finder,
     best_split,
@@ -241,7 +241,7 @@ def _with_boxes(
             numbers[:, :2] -= numbers[:, 2:] / 2
         numbers[:, 2:] += numbers[:, :2]
     for (file, place, cells), corners, size in zip(boxed, numbers.tolist(), sizes, strict=True):
-        annotations.add(place, file, Box(cells.get("label", "0"), *corners), size)
+        annotations.add(place, file, PixelBox(cells.get("label", "0"), *corners), size)
     return annotations.samples()
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError, parse
 
 from edgeq.errors import UsageError
-from edgeq.samples.annotations import Annotations, Box
+from edgeq.samples.annotations import Annotations, PixelBox
 from edgeq.samples.samples import Samples
 
 MOST_BYTES = 16 << 20
@@ -24,7 +24,7 @@ def read_voc(folder: Path, files: Mapping[Path, Path], among: Sequence[Path]) ->
                 _number(thing, f"bndbox/{edge}", path) for edge in ("xmin", "ymin", "xmax", "ymax")
             )
             difficult = thing.findtext("difficult", "").strip().lower() in ("1", "true")
-            box = Box(thing.findtext("name", "").strip(), left, top, right, bottom, difficult)
+            box = PixelBox(thing.findtext("name", "").strip(), left, top, right, bottom, difficult)
             annotations.add(str(path), image, box, size)
     return annotations.samples(among)
 

@@ -12,7 +12,7 @@ from typing import Any
 from edgeq.errors import UsageError
 from edgeq.inputs.images import names_an_image
 from edgeq.model.labels import MAX_BYTES, Labels, labels_in, parse_document
-from edgeq.samples.annotations import SHARES, Annotations, Box
+from edgeq.samples.annotations import SHARES, Annotations, PixelBox
 from edgeq.samples.files import Finder, best_split, files_under, read_text, some_of, split_note
 from edgeq.samples.samples import Samples
 
@@ -80,7 +80,7 @@ def read_yolo(source: Path, images: Sequence[Path], names: Labels | None, points
     return replace(numbered, names=names or (), ordered_names=True)
 
 
-def _box(place: str, line: str, names: Labels | None, points: int) -> Box:
+def _box(place: str, line: str, names: Labels | None, points: int) -> PixelBox:
     try:
         index, *values = map(float, line.replace(",", " " if "." in line else ".").split())
     except ValueError:
@@ -99,11 +99,11 @@ def _box(place: str, line: str, names: Labels | None, points: int) -> Box:
         raise UsageError(f"{place}: {line[:60]!r} is in pixels. Give shares from 0 to 1.")
     if not with_points:  # an outline
         xs, ys = values[::2], values[1::2]
-        return Box(f"{index:.0f}", min(xs), min(ys), max(xs), max(ys))
+        return PixelBox(f"{index:.0f}", min(xs), min(ys), max(xs), max(ys))
     if rest and len(rest) == 2 * points:
         rest = [
             v for x, y in zip(rest[::2], rest[1::2], strict=True) for v in (x, y, x > 0 or y > 0)
         ]
     x, y, half_width, half_height = *values[:2], values[2] / 2, values[3] / 2
     corners = x - half_width, y - half_height, x + half_width, y + half_height
-    return Box(f"{index:.0f}", *corners, points=rest)
+    return PixelBox(f"{index:.0f}", *corners, points=rest)

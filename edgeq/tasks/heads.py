@@ -17,7 +17,7 @@ Scores are compared as they are stored, so only the few cells that pass are dequ
 from collections.abc import Callable, Sequence
 from itertools import product
 from math import ceil
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,10 +26,7 @@ from edgeq.model.graph import Array
 from edgeq.model.spec import TensorSpec, dequantize
 from edgeq.tasks.objects import Objects
 from edgeq.tasks.spec import TaskSpec
-from edgeq.tasks.task import Clues, Match
-
-if TYPE_CHECKING:
-    from edgeq.tasks.detections import Detections
+from edgeq.tasks.task import Clues, Match, Task
 
 _STRIDES = ((8, 16, 32), (4, 8, 16, 32), (8, 16, 32, 64), (16, 32))
 _MASK_COEFFICIENTS = 32  # that a YOLO for instance masks has after its scores
@@ -38,7 +35,7 @@ _IN_PIXELS = 4  # a coordinate over this is no share of the input
 
 
 class Head(NamedTuple):
-    read: Callable[["Detections", Sequence[Array], float, int], Objects]  # least score, most found
+    read: Callable[[Task[Objects], Sequence[Array], float, int], Objects]  # least score, most found
     acts_at: float  # the score from which its makers' own tools show an object
     sifted: bool = False  # the model has already dropped its weak and repeated boxes
 
@@ -92,13 +89,13 @@ def _stored(least: float, spec: TensorSpec) -> float:
     return min(ceil(least / spec.scale - 1e-6) + spec.zero_point, np.iinfo(spec.dtype).max)
 
 
-def _as_shares(xy: Array, task: "Detections", in_pixels: bool) -> Any:
+def _as_shares(xy: Array, task: Task[Objects], in_pixels: bool) -> Any:
     """Pairs of x and y along the last axis, as y and x from 0 to 1."""
     height, width, _ = task.inputs[0].image_shape or (1, 1, 1)
     return xy[..., ::-1] / (height, width) if in_pixels else xy[..., ::-1]
 
 
-def _points(rows: Array, task: "Detections") -> Any:
+def _points(rows: Array, task: Task[Objects]) -> Any:
     if not task.spec.points:
         return None
     values = rows.reshape(len(rows), task.spec.points, rows.shape[1] // task.spec.points)
@@ -107,7 +104,7 @@ def _points(rows: Array, task: "Detections") -> Any:
     return np.concatenate([_as_shares(values[..., :2], task, in_pixels), scores], axis=2)
 
 
-def _yolo(task: "Detections", outputs: Sequence[Array], least: float, most: int) -> Objects:
+def _yolo(task: Task[Objects], outputs: Sequence[Array], least: float, most: int) -> Objects:
     position, layout, count = main_output(outputs), task.spec.layout, task.spec.classes
     cells, spec = outputs[position][0], task.outputs[position]
     cells, first = cells if layout == "yolov8" else cells.T, 5 if layout == "yolov5" else 4
@@ -133,7 +130,7 @@ def _yolo(task: "Detections", outputs: Sequence[Array], least: float, most: int)
     return Objects(boxes[kept], classes[kept], scores[kept], points)
 
 
-def _end_to_end(task: "Detections", outputs: Sequence[Array], least: float, most: int) -> Objects:
+def _end_to_end(task: Task[Objects], outputs: Sequence[Array], least: float, most: int) -> Objects:
     position = main_output(outputs)
     rows = dequantize(outputs[position][0], task.outputs[position])
     in_pixels = rows[:, :4].max() > _IN_PIXELS
@@ -154,14 +151,14 @@ def ssd_positions(outputs: Sequence[Array]) -> tuple[int, int, int, int]:
     return (boxes, first, second, count) if classes_first else (boxes, second, first, count)
 
 
-def _ssd(task: "Detections", outputs: Sequence[Array], least: float, most: int) -> Objects:
+def _ssd(task: Task[Objects], outputs: Sequence[Array], least: float, most: int) -> Objects:
     real = list(map(dequantize, outputs, task.outputs))
     boxes, classes, scores, count = (real[k][0] for k in ssd_positions(real))
     kept = _best(scores[np.arange(len(scores)) < count], least, most)
     return Objects(boxes[kept], _whole(classes[kept]), scores[kept])
 
 
-def _fomo(task: "Detections", outputs: Sequence[Array], least: float, most: int) -> Objects:
+def _fomo(task: Task[Objects], outputs: Sequence[Array], least: float, most: int) -> Objects:
     """Cells of one class that touch are one object. A weak one beside a strong one is dropped."""
     grid = dequantize(outputs[0][0], task.outputs[0])[..., 1:]
     cells = np.argwhere(grid >= least)
@@ -180,7 +177,7 @@ def _fomo(task: "Detections", outputs: Sequence[Array], least: float, most: int)
     return Objects(found[:, :4] / (grid.shape[:2] * 2), _whole(found[:, 4]), found[:, 5])
 
 
-def _movenet(task: "Detections", outputs: Sequence[Array], least: float, most: int) -> Objects:
+def _movenet(task: Task[Objects], outputs: Sequence[Array], least: float, most: int) -> Objects:
     people = dequantize(outputs[0], task.outputs[0]).reshape(outputs[0].shape[1], -1)
     points = people[:, :51].reshape(-1, 17, 3)
     boxes, scores = people[:, 51:55], people[:, -1]

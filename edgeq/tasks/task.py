@@ -132,7 +132,7 @@ class Task(ABC, Generic[Answer]):
 
     @abstractmethod
     def watch(self, call: Call) -> dict[str, Any]:
-        """Which outputs show drift, and how. `edgeq.quality.drift` explains the keys."""
+        """Which outputs show drift, and how. `edgeq.quality.drift.monitor` explains the keys."""
 
     # Judging
 

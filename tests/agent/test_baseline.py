@@ -13,9 +13,9 @@ from edgeq.agent.board import Board
 from edgeq.agent.config import load_config
 from edgeq.agent.faults import MOST_ACCIDENTS, Fault
 from edgeq.agent.prepared import FORMAT, Placement, Prepared
-from edgeq.agent.record import Installed, Record
+from edgeq.agent.record import Installed, ModelRecord
 from edgeq.agent.serving.service import Service
-from edgeq.agent.updating.reconciler import Reconciler
+from edgeq.agent.updating.controller import Controller
 from edgeq.agent.waiting import cancel
 from edgeq.ota.download import Unserved
 from edgeq.ota.release import Blob, describe
@@ -32,7 +32,7 @@ def board(tmp_path):
 
 
 def prove(board, *releases):
-    record = Record()
+    record = ModelRecord()
     for release in releases:
         data = msgspec.json.encode(
             Prepared(FORMAT, "", (Placement(release, release, "numpy", {}),))
@@ -41,7 +41,7 @@ def prove(board, *releases):
         board.store.path(digest).write_bytes(data)
         installed = Installed(Blob(release, 1), digest, (digest,), tested=time.time())
         record = record.switched(installed, 0).proven()
-    board.ledger.commit("m", record)
+    board.state_file.commit("m", record)
 
 
 @asynccontextmanager
@@ -100,17 +100,17 @@ def test_damaged_files_are_asked_for_again_before_a_new_release_is(board, monkey
         )
         async with failing_to_load(board, 99, "damaged") as service:
             await service.settled.wait()
-            reconciler = Reconciler(service, board, installer, lambda: None)
-            task = asyncio.create_task(reconciler.run())
-            while not reconciler.upkeep.problem:
+            controller = Controller(service, board, installer)
+            task = asyncio.create_task(controller.run())
+            while not controller.problems[0]:
                 await asyncio.sleep(0.01)
-            reconciler.aim(Goal("m", Blob(CANDIDATE, 1)), retired=False)
+            controller.aim(Goal("m", Blob(CANDIDATE, 1)), retired=False)
             while not installer.install.called:
                 await asyncio.sleep(0.01)
             await cancel(task)
         return [name for name, *_ in installer.mock_calls]
 
-    monkeypatch.setattr("edgeq.agent.updating.upkeep.backoff", lambda *_, most: most)
+    monkeypatch.setattr("edgeq.agent.updating.controller.backoff", lambda *_, most: most)
     prove(board, SERVED)
     board.probed.set()
     assert asyncio.run(requests()) == ["refresh", "refresh", "install"]

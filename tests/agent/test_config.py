@@ -1,9 +1,13 @@
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
-from edgeq.agent.config import load_config
+from edgeq.agent.attachments import Attachments
+from edgeq.agent.board_config import Microcontroller
+from edgeq.agent.config import Config, load_config
 from edgeq.errors import UsageError
+from edgeq.ota.broker import Broker
 
 TEXT = 'format = 1\nfleet = "f"\nroot = "{}"\n\n[broker]\nurl = "mqtts://broker.example"\n'
 
@@ -73,3 +77,20 @@ def test_an_error_names_the_file_and_the_key(path, text, words):
     with pytest.raises(UsageError, match=words) as raised:
         load_config(path, id=None if text[:2] == "id" else "a")
     assert str(path) in str(raised.value) and "hunter2" not in str(raised.value)
+
+
+def test_a_reload_restarts_only_the_attachments_that_changed(monkeypatch, tmp_path):
+    def config(*ports):
+        devices = tuple(Microcontroller(serial=port, id=port) for port in ports)
+        paths = dict.fromkeys(("path", "state_dir", "socket"), tmp_path / "x")
+        broker = Broker("mqtt://localhost")
+        return Config(fleet="f", root="", broker=broker, id="pi", microcontroller=devices, **paths)
+
+    started = {}
+    monkeypatch.setattr(
+        "edgeq.agent.attachments.Gateway", lambda _, own: started.setdefault(own.id, Mock())
+    )
+    attachments = Attachments(Mock())
+    attachments.update(config("a", "b"))
+    attachments.update(config("a", "c"))
+    assert {id: each.stop.called for id, each in started.items()} == {"a": 0, "b": 1, "c": 0}

@@ -1,6 +1,7 @@
 """A real agent whose stored files rot."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -95,3 +96,12 @@ def test_accuracy_is_measured_again_and_every_file_is_mended_on_the_way(agent):
     agent.reload(retest_hours=0.0003)
     agent.until(lambda: agent.served()["tested"] > before["tested"] and agent.whole(), 20)
     assert agent.reported()["accuracy"] == 1
+
+
+@pytest.mark.parametrize("folder", ["store", "store/partial"])
+def test_a_deleted_store_costs_no_call_and_no_update(agent, folder):
+    with agent.called() as numbers:
+        shutil.rmtree(agent.folder / folder)
+        agent.until(agent.whole)
+        agent.deploy(2)
+    assert numbers == [1, 2]

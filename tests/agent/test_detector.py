@@ -8,10 +8,10 @@ import paho.mqtt.client as mqtt
 import pytest
 from msgspec.structs import replace
 
-from edgeq.fleet.keys import KeyRing
-from edgeq.fleet.lineage import lineage_of
-from edgeq.fleet.releasing import start_rollout
-from edgeq.fleet.signing import Signing
+from edgeq.fleet.releasing.assembly import start_rollout
+from edgeq.fleet.releasing.lineage import lineage_of
+from edgeq.fleet.security.keys import KeyRing
+from edgeq.fleet.security.signing import Signing
 from edgeq.ota.release import write_release
 from tests.support import scenes
 from tests.support.agent import LocalAgent

@@ -10,8 +10,8 @@ from contextlib import suppress
 import pytest
 
 from edgeq.agent.record import MOST_DEATHS
-from edgeq.fleet.ledger import Ledger
-from edgeq.fleet.signing import Signing
+from edgeq.fleet.security.signing import Signing
+from edgeq.fleet.storage.ledger import Ledger
 from edgeq.ota.link import Link
 from edgeq.ota.messages import Bundle, encode
 from tests.support.agent import LocalAgent

@@ -18,7 +18,7 @@ import pytest
 
 from edgeq.agent.config import load_config
 from edgeq.agent.daemon import Agent
-from edgeq.agent.ledger import Ledger
+from edgeq.agent.state_file import StateFile
 from edgeq.ota.store import Incoming
 from edgeq.ota.trust import Trusted
 from tests.support.agent import LocalAgent
@@ -119,7 +119,7 @@ def fault_in(image, config, releases, scratch):
     """`releases` are those that may be served, with the serial of the plan that brought each."""
     files = dict(image)
     restore([(Path("state.json"), files.get(Path("state.json"), b""))], scratch)
-    record = Ledger(scratch / "state.json")["fashion"]
+    record = StateFile(scratch / "state.json")["fashion"]
     if record.release not in releases:
         return "neither release is served"
     for digest in record.files:

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgeq.agent.ledger import Ledger
-from edgeq.agent.record import MOST_DEATHS, Installed, Record, Step, next_step
+from edgeq.agent.record import MOST_DEATHS, Action, Installed, ModelRecord, Situation, next_step
+from edgeq.agent.state_file import StateFile
 from edgeq.errors import UsageError
 from edgeq.ota.messages import Attempt, Reason
 from edgeq.ota.release import Blob
@@ -12,7 +12,7 @@ from edgeq.ota.trust import Goal
 
 A, B, C = (Installed(Blob(letter * 64, 1), "0" * 64, (letter * 64,)) for letter in "abc")
 CRASH = Reason("crashed", "it died")
-ON_A = Record().switched(A, 10).proven()
+ON_A = ModelRecord().switched(A, 10).proven()
 TRYING_B = ON_A.switched(B, 10)
 ON_B = TRYING_B.proven()
 
@@ -24,30 +24,38 @@ def goal(wanted=None, withdrawn=(), blocked=None):
 @pytest.mark.parametrize(
     ("record", "aim", "options", "step"),
     [
-        (Record(), None, {}, Step("nothing")),
-        (ON_A, goal(), {}, Step("nothing")),
-        (ON_A, goal(A), {}, Step("nothing")),
-        (ON_A, goal(B), {}, Step("install", B.manifest)),
-        (ON_A, goal(B, blocked="expired"), {}, Step("wait", B.manifest, "expired")),
-        (TRYING_B, goal(C), {}, Step("install", C.manifest)),
-        (TRYING_B.reverted(CRASH), goal(B), {}, Step("nothing")),
-        (ON_A.refused(Attempt(B.release, "refused")), goal(B), {}, Step("nothing")),
-        (ON_B, goal(A), {}, Step("swap")),
-        (ON_B, goal(A, blocked="expired"), {}, Step("swap")),
-        (ON_B, goal(withdrawn=[B]), {}, Step("go back")),
-        (ON_B, goal(C, withdrawn=[B]), {}, Step("go back")),
-        (ON_B, goal(B, withdrawn=[B]), {}, Step("nothing")),  # pinned
-        (ON_B, goal(withdrawn=[A, B]), {}, Step("nothing")),
-        (ON_A, goal(withdrawn=[A]), {}, Step("nothing")),  # there is nothing to go back to
-        (ON_A, goal(B), {"stale": True}, Step("refresh", A.manifest)),
-        (ON_A, goal(B), {"retest": True}, Step("install", B.manifest)),
-        (ON_A, None, {"retest": True}, Step("retest", A.manifest)),
-        (ON_A, None, {"retired": True}, Step("retire")),
-        (Record(), None, {"retired": True}, Step("nothing")),
+        (ModelRecord(), None, {}, Action("nothing")),
+        (ON_A, goal(), {}, Action("nothing")),
+        (ON_A, goal(A), {}, Action("nothing")),
+        (ON_A, goal(B), {}, Action("install", B.manifest)),
+        (ON_A, goal(B, blocked="expired"), {}, Action("wait", B.manifest, "expired")),
+        (TRYING_B, goal(C), {}, Action("install", C.manifest)),
+        (TRYING_B.reverted(CRASH), goal(B), {}, Action("nothing")),
+        (ON_A.refused(Attempt(B.release, "refused")), goal(B), {}, Action("nothing")),
+        (ON_B, goal(A), {}, Action("swap")),
+        (ON_B, goal(A, blocked="expired"), {}, Action("swap")),
+        (ON_B, goal(withdrawn=[B]), {}, Action("go back")),
+        (ON_B, goal(C, withdrawn=[B]), {}, Action("go back")),
+        (ON_B, goal(B, withdrawn=[B]), {}, Action("nothing")),  # pinned
+        (ON_B, goal(withdrawn=[A, B]), {}, Action("nothing")),
+        (ON_A, goal(withdrawn=[A]), {}, Action("nothing")),  # there is nothing to go back to
+        (ON_A, goal(B), {"stale": True}, Action("refresh", A.manifest)),
+        (ON_A, goal(B), {"untested": True}, Action("install", B.manifest)),
+        (ON_A, None, {"untested": True}, Action("retest", A.manifest)),
+        (ON_A, goal(B), {"stale": True, "resting": True}, Action("install", B.manifest)),
+        (ON_A, goal(B), {"stale": True, "installing": True}, Action("refresh", A.manifest)),
+        (
+            ON_A,
+            goal(B),
+            {"stale": True, "installing": True, "upkeep_failed": True},
+            Action("install", B.manifest),
+        ),
+        (ON_A, None, {"retired": True}, Action("retire")),
+        (ModelRecord(), None, {"retired": True}, Action("nothing")),
     ],
 )
 def test_the_next_step(record, aim, options, step):
-    assert next_step(record, aim, **options) == step
+    assert next_step(Situation(record, aim, **options)) == step
 
 
 def test_a_release_that_is_overtaken_on_probation_is_nothing_to_go_back_to():
@@ -73,47 +81,47 @@ def test_the_agents_death_counts_only_when_it_keeps_recurring():
 
 @given(st.lists(st.tuples(st.sampled_from([A, B, C]), st.sampled_from("pfkg")), max_size=30))
 def test_whatever_happens_the_way_back_leads_to_a_proven_release(events):
-    record = Record()
+    record = ModelRecord()
     for wanted, event in events:
-        if next_step(record, goal(wanted)).do in ("install", "swap"):
+        if next_step(Situation(record, goal(wanted))).do in ("install", "swap"):
             record = record.switched(wanted, 1)
         if record.probation is not None and event in "pf":
             record = record.proven() if event == "p" else record.reverted(CRASH)
         elif event == "k":
             record = record.agent_started()
-        elif next_step(record, goal(withdrawn=[wanted])).do == "go back":
+        elif next_step(Situation(record, goal(withdrawn=[wanted]))).do == "go back":
             record = record.gone_back()
         assert record.previous is None or record.previous.release in record.served
         assert record.serving is None or record.serving != record.previous
         assert record.probation is not None or record.release in (None, *record.served)
         assert not record.refusal(record.release)
-        assert msgspec.json.decode(msgspec.json.encode(record), type=Record) == record
+        assert msgspec.json.decode(msgspec.json.encode(record), type=ModelRecord) == record
 
 
 def test_a_damaged_state_starts_afresh_but_a_newer_one_is_left_alone(tmp_path):
     path = tmp_path / "state.json"
-    Ledger(path).commit("m", ON_B)
-    assert Ledger(path)["m"] == ON_B
+    StateFile(path).commit("m", ON_B)
+    assert StateFile(path)["m"] == ON_B
     path.write_bytes(path.read_bytes()[:-9])
-    assert Ledger(path).records == {}
+    assert StateFile(path).records == {}
     path.write_text('{"format": 2}')
     with pytest.raises(UsageError, match="Upgrade edgeq"):
-        Ledger(path)
+        StateFile(path)
 
 
 def test_going_back_holds_though_it_cannot_be_written_and_both_states_keep_their_files(tmp_path):
     folder = tmp_path / "state"
     folder.mkdir()
-    ledger = Ledger(folder / "state.json")
-    ledger.commit("m", TRYING_B)
+    state_file = StateFile(folder / "state.json")
+    state_file.commit("m", TRYING_B)
     folder.rename(tmp_path / "away")
     with pytest.raises(OSError):
-        ledger.commit("m", TRYING_B.switched(C, 1))
-    ledger.note("m", ledger["m"].reverted(CRASH))
-    assert ledger["m"].serving == A and ledger.file.problem
-    assert ledger.files() == {A.release, B.release}
+        state_file.commit("m", TRYING_B.switched(C, 1))
+    state_file.note("m", state_file["m"].reverted(CRASH))
+    assert state_file["m"].serving == A and state_file.file.problem
+    assert state_file.files() == {A.release, B.release}
 
     (tmp_path / "away").rename(folder)
-    ledger.file.retry()
-    assert Ledger(folder / "state.json")["m"].serving == A
-    assert ledger.files() == {A.release}
+    state_file.file.retry()
+    assert StateFile(folder / "state.json")["m"].serving == A
+    assert state_file.files() == {A.release}

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from edgeq.agent.reporting.spool import Spool
 from edgeq.errors import UsageError
-from edgeq.ota.messages import Report, Reports, Usage, encode
-from edgeq.quality.latency import Histogram
+from edgeq.ota.messages import CallCounts, PeriodReport, Reports, encode
+from edgeq.quality.speed.latency import Histogram
 
-USAGE = Usage("fashion", "a" * 64, "native", 9000, latency=Histogram(200, (100,) * 90))
+USAGE = CallCounts("fashion", "a" * 64, "native", 9000, latency=Histogram(200, (100,) * 90))
 
 
 def drain(spool):
@@ -24,7 +24,7 @@ def drain(spool):
 
 def test_a_board_that_is_answered_writes_nothing(tmp_path):
     spool = Spool(tmp_path / "spool.db", 1 << 20)
-    spool.add("one", Report(1, 0))
+    spool.add("one", PeriodReport(1, 0))
     assert drain(spool) == [("one", 1)]
     spool.close()
     assert not list(tmp_path.iterdir())
@@ -37,7 +37,7 @@ def test_each_report_comes_out_once_and_in_order(tmp_path_factory, events):
     spool, boot, made, taken = Spool(path, 1 << 20), 0, [], []
     for seq, event in enumerate(events):
         if event == "add":
-            spool.add(f"boot{boot}", Report(seq, 0, models=(USAGE,) * 100))
+            spool.add(f"boot{boot}", PeriodReport(seq, 0, models=(USAGE,) * 100))
             made.append((f"boot{boot}", seq))
         elif event == "save":
             spool.save()
@@ -52,7 +52,7 @@ def test_each_report_comes_out_once_and_in_order(tmp_path_factory, events):
 def test_past_its_cap_it_drops_the_oldest(tmp_path):
     spool = Spool(tmp_path / "spool.db", 100_000)
     for seq in range(1, 2001):
-        spool.add("one", Report(seq, 0, models=(USAGE,)))
+        spool.add("one", PeriodReport(seq, 0, models=(USAGE,)))
         if seq % 10 == 0:
             spool.save()
     spool.close()
@@ -65,7 +65,7 @@ def test_a_damaged_spool_starts_afresh_but_a_newer_one_is_left_alone(tmp_path):
     path = tmp_path / "spool.db"
     path.write_bytes(b"not a database" * 100)
     spool = Spool(path, 1 << 20)
-    spool.add("one", Report(1, 0))
+    spool.add("one", PeriodReport(1, 0))
     spool.close()
     assert drain(Spool(path, 1 << 20)) == [("one", 1)]
     sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close()

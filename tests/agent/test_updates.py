@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import socket
-import time
 from hashlib import sha256
 
 import numpy as np
@@ -13,10 +12,10 @@ from click.testing import CliRunner
 
 import edgeq
 from edgeq.cli import main
-from edgeq.fleet.trial import run_trial
+from edgeq.fleet.releasing.trial import run_trial
 from edgeq.model.builder import GraphBuilder
 from edgeq.model.writer import write_model
-from edgeq.quality.verdict import Limits
+from edgeq.quality.gating.verdict import Limits
 from tests.support.agent import LocalAgent
 from tests.support.fleet import LocalFleet
 from tests.support.numbered import gate_flags, number_of, sample, write_numbered
@@ -102,7 +101,7 @@ def test_a_board_awaits_its_turn_to_download_and_a_newer_plan_cuts_that_short(fl
     files = set(agent.folder.glob("store/*/*"))
     agent.deploy(2, "--bandwidth", "0.001", bulk=20_000_000, wait=False)  # a day's worth
     agent.await_phase("downloading")
-    time.sleep(1)
+    agent.until(lambda: "its turn to download comes in" in agent.log())
     assert set(agent.folder.glob("store/*/*")) == files
     agent.deploy(3)
     assert agent.number() == 3

@@ -3,10 +3,11 @@ from importlib.util import find_spec
 import pytest
 
 from edgeq.device import probe as probing
+from edgeq.device import self_test
 from edgeq.device.known_answers import RECIPES
-from edgeq.device.profiles import PROFILES
-from edgeq.device.trial import try_on_vendor
+from edgeq.device.vendor_run import try_on_vendor
 from edgeq.preflight.features import FEATURES
+from edgeq.preflight.profiles import PROFILES
 from tests.support.models import healthy
 
 
@@ -26,26 +27,26 @@ def broken_runtime(tmp_path, monkeypatch):
 
 
 def test_every_known_answer_is_asked_and_is_a_feature():
-    assert set(probing.VENDOR_FEATURES) == set(RECIPES) <= set(FEATURES)
+    assert set(self_test.VENDOR_FEATURES) == set(RECIPES) <= set(FEATURES)
 
 
 @pytest.mark.skipif(not find_spec("tflite_runtime"), reason="needs tflite-runtime")
 def test_the_built_in_profiles_say_what_the_real_runtime_does(monkeypatch):
     monkeypatch.setenv("EDGEQ_TFLITE", "runtime")
-    real, profile = probing.probed("tflite"), PROFILES["pi4"].backend("tflite")
+    real, profile = self_test.tested_vendor(), PROFILES["pi4"].backend("tflite")
     assert (real.runtime, real.versions) == (profile.runtime, profile.versions)
     assert {*real.lacks, "weight-minus-128"} == set(profile.lacks)
 
 
 def test_the_second_probe_starts_no_process(monkeypatch):
     first = probing.probe()
-    monkeypatch.setattr(probing, "run_module", None)
+    monkeypatch.setattr(self_test, "run_module", None)
     assert probing.probe() == first
 
 
 def test_a_runtime_that_crashes_on_import_is_reported_and_tried_again(broken_runtime, tmp_path):
     broken_runtime("import os; os.abort()")
-    assert "crashed" in probing.probed("tflite").problem
+    assert "crashed" in self_test.tested_vendor().problem
     assert not (tmp_path / "cache").exists()
 
 
@@ -64,7 +65,7 @@ class Interpreter(interpreter.Interpreter):
         return result // 2 if result.dtype == "uint8" else result
 """
     )
-    lacks = set(probing.probed("tflite").lacks)
+    lacks = set(self_test.tested_vendor().lacks)
     assert {"int16", "uint8"} <= lacks
     assert lacks.isdisjoint({"int8", "float32", "hybrid"})
 

@@ -12,8 +12,8 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from edgeq.fleet.embedded import listener_config
-from edgeq.fleet.provision import free_port
+from edgeq.fleet.security.provision import free_port
+from edgeq.fleet.server.embedded import listener_config
 from edgeq.ota import messages as m
 from edgeq.ota.broker import Broker
 from edgeq.ota.enrolment import Enrolment
@@ -145,7 +145,7 @@ def test_the_embedded_broker_takes_no_anonymous_client_beyond_loopback(tmp_path,
             config["listeners"]["default"]["bind"] = f"127.0.0.1:{port}"
             return config
 
-        monkeypatch.setattr("edgeq.fleet.embedded.listener_config", as_if_public)
+        monkeypatch.setattr("edgeq.fleet.server.embedded.listener_config", as_if_public)
         fleet.start_server()
         with pytest.raises(Unreachable):
             try_broker(Broker(f"mqtt://127.0.0.1:{port}"))

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from edgeq.fleet.chunks import Requests, answer
-from edgeq.fleet.folder import Files
+from edgeq.fleet.server.chunks import Requests, answer
+from edgeq.fleet.storage.folder import Files
 from edgeq.ota.messages import CHUNK, Missing, Want
 
 

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgeq.fleet.collector import OFFLINE_AFTER, Collector
-from edgeq.fleet.database import Database
-from edgeq.fleet.devices import load_record
-from edgeq.fleet.history import KEPT, History
+from edgeq.fleet.server.collector import OFFLINE_AFTER, Collector
+from edgeq.fleet.storage.database import Database
+from edgeq.fleet.storage.devices import load_record
+from edgeq.fleet.storage.history import KEPT, History
 from edgeq.ota import messages as m
-from edgeq.quality.latency import Histogram
+from edgeq.quality.speed.latency import Histogram
 
 NOW, RELEASE, DAY = 1.8e9, "a" * 64, 86400
 MODELS = {"m": m.ModelState(m.Serving(RELEASE, RELEASE, "native"))}
@@ -20,8 +20,8 @@ def state(boot="b1", seq=1, **fields):
 
 
 def reports(*numbers, boot="b1", time=NOW, calls=10, bucket=200):
-    usage = m.Usage("m", RELEASE, "native", calls, latency=Histogram(bucket, (calls,)))
-    return m.Reports(boot, 0, tuple(m.Report(n, int(time), models=(usage,)) for n in numbers))
+    usage = m.CallCounts("m", RELEASE, "native", calls, latency=Histogram(bucket, (calls,)))
+    return m.Reports(boot, 0, tuple(m.PeriodReport(n, int(time), models=(usage,)) for n in numbers))
 
 
 def stored(collector):
@@ -168,6 +168,8 @@ def test_history_stops_growing(empty):
 
 def test_absurd_counts_cannot_overflow_the_database(empty):
     collector = Collector(empty())
-    usage = m.Usage("m", RELEASE, "x", (1 << 53) - 1, latency=Histogram(1, ((1 << 63) - 1,)))
-    batch = m.Reports("b1", 0, tuple(m.Report(n, 0, models=(usage,) * 100) for n in range(1, 5)))
+    usage = m.CallCounts("m", RELEASE, "x", (1 << 53) - 1, latency=Histogram(1, ((1 << 63) - 1,)))
+    batch = m.Reports(
+        "b1", 0, tuple(m.PeriodReport(n, 0, models=(usage,) * 100) for n in range(1, 5))
+    )
     assert m.Receipt("b1", 4) in hear(collector, state(), batch)

@@ -18,12 +18,13 @@ from hypothesis import strategies as st
 
 from edgeq.cli import main
 from edgeq.demo.story import broken
-from edgeq.fleet.catalogue import ROLLBACK_DEPTH
-from edgeq.fleet.devices import Record, save_records
-from edgeq.fleet.ledger import Ledger
-from edgeq.fleet.lineage import lineage_of
-from edgeq.fleet.presence import ServerStatus, sole_server
-from edgeq.fleet.signing import DAY, Signing
+from edgeq.fleet.releasing.catalogue import ROLLBACK_DEPTH
+from edgeq.fleet.releasing.lineage import lineage_of
+from edgeq.fleet.security.signing import DAY, Signing
+from edgeq.fleet.storage.devices import DeviceRecord, save_records
+from edgeq.fleet.storage.ledger import Ledger
+from edgeq.fleet.storage.server_lock import ServerStatus, sole_server
+from edgeq.formats import TooNew
 from edgeq.ota.broker import Broker
 from edgeq.ota.enrolment import Enrolment, write_enrolment
 from edgeq.ota.errors import Malformed
@@ -213,7 +214,8 @@ def test_the_root_key_is_needed_only_to_change_keys(tmp_path, monkeypatch):
 
 
 def test_a_rotation_changes_only_the_root_in_agent_toml(idle):
-    idle.config.write_text(f"threads = 2  # für die Kamera\n{idle.config.read_text()}", "utf-8")
+    spaceless = idle.config.read_text().replace("root = ", "root=")
+    idle.config.write_text(f"threads = 2  # für die Kamera\n{spaceless}", "utf-8")
     idle.config.chmod(0o600)
     before = tomllib.loads(idle.config.read_text("utf-8"))
     idle.run("keys", "rotate", "root")
@@ -247,7 +249,7 @@ def test_a_rollback_that_names_its_release_can_be_repeated(idle):
 def test_status_shows_each_failing_source(idle):
     problems = {"door": "no camera", "motor": "unplugged"}
     sources = {name: SourceStats(problem=text) for name, text in problems.items()}
-    record = Record(State("b", 1, 0, "p"), time.time(), sources=sources)
+    record = DeviceRecord(State("b", 1, 0, "p"), time.time(), sources=sources)
     with idle.open() as fleet, sole_server(fleet):
         fleet.db.put("server", ServerStatus(connected=True))
         save_records(fleet.db, [("pi-0", record), ("pi-1", record)])
@@ -302,5 +304,5 @@ def test_a_pack_holds_the_signed_release_whole(idle, tmp_path):
         Pack(path)
     with zipfile.ZipFile(path, "w") as later:
         later.writestr("pack.json", '{"format": 2}')
-    with pytest.raises(Malformed, match="Upgrade"):
+    with pytest.raises(TooNew, match="Upgrade"):
         Pack(path)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from edgeq.fleet.ledger import Ledger
-from edgeq.fleet.lineage import lineage_of
+from edgeq.fleet.releasing.lineage import lineage_of
+from edgeq.fleet.storage.ledger import Ledger
 from edgeq.model.builder import GraphBuilder
 from edgeq.model.writer import write_model
 from edgeq.ota.plan import parse_selector

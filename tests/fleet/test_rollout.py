@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from edgeq.errors import UsageError
-from edgeq.fleet.ledger import model_plan
-from edgeq.fleet.rollout import Policy, Rollout, Stage, parse_stages
-from edgeq.fleet.staging import Board, advance
+from edgeq.fleet.rollouts.rollout import Policy, Rollout, Stage, parse_stages
+from edgeq.fleet.rollouts.staging import Target, advance
+from edgeq.fleet.storage.ledger import model_plan
 from edgeq.ota.messages import Attempt, ModelState, Reason, Serving
 from edgeq.ota.plan import EVERYONE, parse_selector
 
@@ -21,10 +21,10 @@ DISK_FULL = ModelState(OLD_SERVING, Attempt(NEW, "waiting", (Reason("disk-full",
 
 
 class World:
-    """Board n stands at position n."""
+    """Target n stands at position n."""
 
     def __init__(self, count, **policy):
-        self.boards = [Board(n, f"pi-{n}", True, UNTOUCHED) for n in range(count)]
+        self.boards = [Target(n, f"pi-{n}", True, UNTOUCHED) for n in range(count)]
         self.rollout = Rollout(name="m", number=1, release=NEW, created=0, policy=Policy(**policy))
         self.now = 1e9
 

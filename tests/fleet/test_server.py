@@ -206,8 +206,8 @@ def test_a_board_that_missed_the_plan_is_sent_its_own_copy_and_junk_is_ignored(f
 
 
 def test_waiting_with_nobody_to_wait_for_is_inconclusive(fleet, swarm, monkeypatch):
-    monkeypatch.setattr("edgeq.fleet.waiting.NOBODY_FOR", 0.1)
-    monkeypatch.setattr("edgeq.fleet.waiting.COMING_BACK", 1)
+    monkeypatch.setattr("edgeq.fleet.rollouts.waiting.NOBODY_FOR", 0.1)
+    monkeypatch.setattr("edgeq.fleet.rollouts.waiting.COMING_BACK", 1)
     assert "no target is online" in fleet.deploy(demo.V1, *demo.GATE_FLAGS, exit_code=3)
     assert "waiting for a target to come online" in fleet.run("status")
     populate(fleet, swarm, 1)
@@ -229,9 +229,10 @@ def test_a_new_servers_boards_are_given_time_to_find_it(fleet, swarm, monkeypatc
         time.sleep(0.5)
         swarm.add("pi")
 
-    monkeypatch.setattr("edgeq.fleet.waiting.NOBODY_FOR", 0)
-    monkeypatch.setattr("edgeq.fleet.waiting.COMING_BACK", 600)
+    monkeypatch.setattr("edgeq.fleet.rollouts.waiting.NOBODY_FOR", 0)
+    monkeypatch.setattr("edgeq.fleet.rollouts.waiting.COMING_BACK", 600)
     with ThreadPoolExecutor() as threads:
-        threads.submit(join)
+        joining = threads.submit(join)
         fleet.deploy(demo.V1)
+        joining.result()
     assert fleet.releases() == {"pi": 1}

@@ -10,7 +10,7 @@ from edgeq.inputs.sound import windows
 from edgeq.model.builder import GraphBuilder
 from edgeq.model.spec import TensorSpec
 from edgeq.model.writer import write_model
-from edgeq.quality.gate import accuracy
+from edgeq.quality.gating.gate import accuracy
 from edgeq.samples.packing import pack_samples, unpack_samples
 from edgeq.samples.reading import read_samples
 

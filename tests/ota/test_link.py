@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from edgeq.fleet.provision import free_port
+from edgeq.fleet.security.provision import free_port
 from edgeq.ota.broker import Broker
 from edgeq.ota.errors import Unreachable
 from edgeq.ota.link import Link, try_broker
@@ -88,9 +88,10 @@ def test_a_broker_that_hangs_up_at_once_is_explained_and_a_probe_logs_nothing(ca
             connection.recv(1000)
 
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as threads:
-        threads.submit(hang_up)
+        hanging = threads.submit(hang_up)
         with pytest.raises(Unreachable, match=r"closed the connection\. Check .*edgeq enroll"):
             try_broker(Broker(f"mqtt://127.0.0.1:{listener.getsockname()[1]}"))
+        hanging.result()
     assert not caplog.records
 
 

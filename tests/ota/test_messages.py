@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from edgeq.formats import TooNew
 from edgeq.ota import messages as m
-from edgeq.ota.errors import Malformed, TooNew
+from edgeq.ota.errors import Malformed
 from edgeq.ota.names import Topics
 from edgeq.ota.release import read_release
 

@@ -7,11 +7,12 @@ import pytest
 import zstandard
 from msgspec.structs import replace
 
-from edgeq.fleet import operations
-from edgeq.fleet.keys import KeyRing
-from edgeq.fleet.provision import create_fleet
-from edgeq.fleet.signing import DAY, Signing
-from edgeq.ota.errors import Malformed, TooNew, Untrusted
+from edgeq.fleet.rollouts import operations
+from edgeq.fleet.security.keys import KeyRing
+from edgeq.fleet.security.provision import create_fleet
+from edgeq.fleet.security.signing import DAY, Signing
+from edgeq.formats import TooNew
+from edgeq.ota.errors import Malformed, Untrusted
 from edgeq.ota.plan import Device, ModelPlan, Plan, Rule
 from edgeq.ota.release import describe
 from edgeq.ota.trust import Listed, Signed, Trusted
@@ -145,7 +146,7 @@ def test_rotating_the_online_key_recovers_from_a_version_run_far_ahead(operator,
     operator.bundle(V1)
     honest = operator.fleet.db.run("SELECT * FROM documents WHERE name = 'published'")
     with monkeypatch.context() as patch:
-        patch.setattr("edgeq.fleet.signing._next", lambda version: 1 << 50)
+        patch.setattr("edgeq.fleet.security.signing._next", lambda version: 1 << 50)
         trusted = operator.board().update(operator.bundle(V2), time.time())
     operator.fleet.db.run_many("REPLACE INTO documents VALUES (?, ?)", honest)
     operator.signing.rotate("online")

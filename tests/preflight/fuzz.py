@@ -23,9 +23,9 @@ os.environ.setdefault(
 
 import msgspec
 
-from edgeq.device.profiles import PROFILES
 from edgeq.model.describe import describe
 from edgeq.preflight.check import Preflight
+from edgeq.preflight.profiles import PROFILES
 from tests.support import demo
 from tests.support.models import healthy
 from tests.support.mutate import mutant

@@ -10,13 +10,14 @@ import pytest
 
 import edgeq
 from edgeq.device.known_answers import RECIPES, add_question
-from edgeq.device.profiles import PROFILES, load_profile
+from edgeq.device.profiles import load_profile
 from edgeq.errors import UsageError
 from edgeq.model.builder import GraphBuilder
 from edgeq.model.reader import read_model
 from edgeq.model.writer import write_model
-from edgeq.preflight.capabilities import FORMAT, Backend, Capabilities, microcontroller
+from edgeq.preflight.capabilities import FORMAT, BackendProfile, Capabilities, microcontroller
 from edgeq.preflight.features import FEATURES, check_feature
+from edgeq.preflight.profiles import PROFILES
 from tests.preflight.fuzz import examine
 from tests.support.models import BIAS, WEIGHTS, healthy, one_conv, with_operator, with_tensor
 from tests.support.mutate import mutant
@@ -115,7 +116,7 @@ def test_a_microcontroller_refuses_on_each_limit(changes, code):
 
 
 def test_a_profile_can_ask_for_a_narrow_range():
-    backend = Backend("serial", types=("!quant.uniform<u8<1:255>:f32, 0.1:128>",))
+    backend = BackendProfile("serial", types=("!quant.uniform<u8<1:255>:f32, 0.1:128>",))
     device = Capabilities(format=FORMAT, machine="dsp", backends=(backend,))
     graph = one_conv("uint8")
     assert codes(write_model(graph), device) == []

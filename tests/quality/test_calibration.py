@@ -7,9 +7,9 @@ from hypothesis.extra.numpy import arrays
 
 from edgeq.errors import UsageError
 from edgeq.model.normalisation import Normalisation
-from edgeq.quality.calibration import calibrate, merge_files
-from edgeq.quality.ranges import METHODS, choose_range
-from edgeq.quality.statistics import Observer, read_statistics, save_statistics
+from edgeq.quality.quantizing.calibration import calibrate, merge_files
+from edgeq.quality.quantizing.ranges import METHODS, choose_range
+from edgeq.quality.quantizing.statistics import Observer, read_statistics, save_statistics
 from edgeq.samples.samples import Samples
 from edgeq.tasks.usage import Given
 from tests.support import demo

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import edgeq
-from edgeq.quality.drift import Monitor
-from edgeq.quality.reference import reference
-from edgeq.quality.verdict import Drift
+from edgeq.quality.drift.monitor import Monitor
+from edgeq.quality.drift.reference import reference
+from edgeq.quality.gating.verdict import Drift
 from edgeq.samples.samples import Samples
 from edgeq.tasks.spec import TaskSpec
 from edgeq.tasks.usage import bind

@@ -10,10 +10,10 @@ from edgeq.errors import UsageError
 from edgeq.model.builder import GraphBuilder
 from edgeq.model.reader import read_model
 from edgeq.model.writer import write_model
-from edgeq.quality.gate import accuracy, gate
-from edgeq.quality.recording import record
-from edgeq.quality.shadow import Shadow
-from edgeq.quality.verdict import Limits
+from edgeq.quality.gating.gate import accuracy, gate
+from edgeq.quality.gating.recording import record
+from edgeq.quality.gating.shadow import Shadow
+from edgeq.quality.gating.verdict import Limits
 from edgeq.samples.samples import Samples
 from tests.support import demo
 from tests.support.gate import LABELLED, UNLABELLED, fashion, measure

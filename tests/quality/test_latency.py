@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgeq.quality.latency import Histogram, Recorder, merge
+from edgeq.quality.speed.latency import Histogram, Recorder, merge
 
 times = st.lists(st.integers(0, 10**12), min_size=1, max_size=50)
 
@@ -51,7 +51,6 @@ def test_a_histogram_from_the_wire_is_bounded():
 
 
 def test_values_that_travel_import_without_numpy():
-    program = (
-        "import sys, edgeq.quality.latency, edgeq.quality.verdict; print('numpy' in sys.modules)"
-    )
+    modules = "edgeq.quality.speed.latency, edgeq.quality.gating.verdict"
+    program = f"import sys, {modules}; print('numpy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

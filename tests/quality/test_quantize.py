@@ -13,7 +13,7 @@ from edgeq.model.builder import GraphBuilder
 from edgeq.model.graph import Quantization
 from edgeq.model.reader import read_model
 from edgeq.model.writer import write_model
-from edgeq.quality.ranges import METHODS
+from edgeq.quality.quantizing.ranges import METHODS
 from tests.support import demo
 
 pytest.importorskip("ai_edge_quantizer")

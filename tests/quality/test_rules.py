@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgeq.model.ending import Ending
-from edgeq.quality.gate import gate
-from edgeq.quality.paired import sign_test
-from edgeq.quality.recording import record
-from edgeq.quality.verdict import Limits
+from edgeq.quality.gating.gate import gate
+from edgeq.quality.gating.paired import sign_test
+from edgeq.quality.gating.recording import record
+from edgeq.quality.gating.verdict import Limits
 from edgeq.samples.samples import Samples
 from edgeq.tasks.spec import TaskSpec
 from edgeq.tasks.task import Clues

@@ -9,8 +9,8 @@ from PIL import Image
 import edgeq
 from edgeq.errors import UsageError
 from edgeq.model.spec import TensorSpec
-from edgeq.quality.fitting import fitted
-from edgeq.quality.gate import gate
+from edgeq.quality.gating.fitting import fitted
+from edgeq.quality.gating.gate import gate
 from edgeq.samples.reading import read_samples
 from edgeq.tasks.spec import TaskSpec
 from edgeq.tasks.usage import bind

@@ -9,8 +9,8 @@ from PIL import ExifTags, Image, ImageFile, JpegImagePlugin
 import edgeq
 from edgeq.errors import UsageError
 from edgeq.model.spec import TensorSpec
-from edgeq.quality.gate import gate
-from edgeq.quality.recording import record
+from edgeq.quality.gating.gate import gate
+from edgeq.quality.gating.recording import record
 from edgeq.samples import stored
 from edgeq.samples.packing import pack_samples, unpack_samples
 from edgeq.samples.reading import read_samples

@@ -10,7 +10,7 @@ from PIL import Image
 
 from edgeq.errors import EdgeqError, UsageError
 from edgeq.model.spec import TensorSpec
-from edgeq.quality.gate import accuracy
+from edgeq.quality.gating.gate import accuracy
 from edgeq.samples.packing import pack_samples, unpack_samples
 from edgeq.samples.reading import read_samples
 from edgeq.samples.samples import Samples

@@ -14,7 +14,7 @@ import time
 
 import pytest
 
-from edgeq.fleet.provision import free_port
+from edgeq.fleet.security.provision import free_port
 from edgeq.ota.broker import Broker
 
 MOSQUITTO = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
@@ -85,7 +85,7 @@ def broker(tmp_path):
 
 
 if __name__ == "__main__":
-    from edgeq.fleet.embedded import embedded_broker
+    from edgeq.fleet.server.embedded import embedded_broker
 
     with embedded_broker(Broker(sys.argv[1]), None):
         threading.Event().wait()

@@ -13,10 +13,10 @@ import pytest
 from click.testing import CliRunner
 
 from edgeq.cli import main
-from edgeq.fleet.devices import load_devices
-from edgeq.fleet.folder import Fleet
-from edgeq.fleet.hosting import serve
-from edgeq.fleet.status import fleet_status
+from edgeq.fleet.server.loop import serve
+from edgeq.fleet.status.gather import fleet_status
+from edgeq.fleet.storage.devices import load_devices
+from edgeq.fleet.storage.folder import Fleet
 from tests.support.broker import eventually
 
 

@@ -13,10 +13,10 @@ from edgeq.agent.doctor.diagnosis import Diagnosis, ok, problem, warning
 from edgeq.device.ports import split_port
 from edgeq.runtime import edgetpu
 
-_TRIAL_SECONDS = 60
+_OPENS_A_MODEL_SECONDS = 60
 _ANY_MODEL = Path(__file__).parents[2] / "demo" / "assets" / "v1.tflite"
 # A library built for another runtime crashes as soon as it is handed a graph, compiled or not.
-_TRIAL = """
+_OPENS_A_MODEL = """
 import runpy, sys
 tpu = runpy.run_path(sys.argv[1])
 try:
@@ -40,10 +40,17 @@ def edge_tpu(config: Config | None, account: Account) -> Iterator[Diagnosis]:
 
 def _try_tpu(settings: EdgeTpu, where: str) -> Diagnosis:
     python = settings.python or sys.executable
-    command = [python, "-c", _TRIAL, edgetpu.__file__, str(_ANY_MODEL), settings.library or ""]
+    command = [
+        python,
+        "-c",
+        _OPENS_A_MODEL,
+        edgetpu.__file__,
+        str(_ANY_MODEL),
+        settings.library or "",
+    ]
     try:
         done = subprocess.run(
-            command, cwd="/", capture_output=True, text=True, timeout=_TRIAL_SECONDS
+            command, cwd="/", capture_output=True, text=True, timeout=_OPENS_A_MODEL_SECONDS
         )
     except OSError as error:
         return problem("edgetpu", f"{python}: {error.strerror}.", "Correct `edgetpu.python`.")

@@ -5,7 +5,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from edgeq.agent.doctor.diagnosis import Diagnosis, ok, problem, warning
 from edgeq.codegen.cpu import instruction_set
-from edgeq.device.probe import probed
+from edgeq.device.backends import LOCAL, accelerators
 from edgeq.runtime import vendor
 
 
@@ -15,8 +15,10 @@ def backends() -> Iterator[Diagnosis]:
     if clash:
         text = f"tflite-runtime was built for NumPy 1, and cannot run with NumPy {numpy}."
         yield problem("tflite", text, "Run `pip install 'numpy<2'`, or install ai-edge-litert.")
-    for name in ("native", "numpy") if clash else ("tflite", "native", "numpy"):
-        backend = probed(name)
+    for name in LOCAL:
+        if name in accelerators() or (clash and name == "tflite"):
+            continue
+        backend = LOCAL[name].profile()
         if backend.problem is None:
             yield ok(name, backend.runtime or f"NumPy {numpy}")
         elif name == "native" and instruction_set() is None:
@@ -24,7 +26,7 @@ def backends() -> Iterator[Diagnosis]:
                 name, f"{backend.problem}.", "A 64-bit system has this, the fastest backend."
             )
         elif backend.problem == vendor.NOT_INSTALLED:
-            yield warning(name, f"{backend.problem}.", "Float models and the Edge TPU need one.")
+            yield warning(name, f"{backend.problem}.", "Float models and accelerators need one.")
         else:
             yield problem(name, f"{backend.problem}.", "Install edgeq again in a new environment.")
 

@@ -1,7 +1,7 @@
 """The examiner's main loop. It takes requests on standard input, as a worker does.
 
-Each request names a method of `Examiner`. During long work the reply is `progress`, and the
-examiner waits to be told to go on, which is how the agent knows that it has not hung.
+During long work the reply is `progress`, and the examiner waits to be told to go on, which is how
+the agent knows that it has not hung.
 """
 
 import os
@@ -9,27 +9,40 @@ import select
 import socket
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from edgeq.agent import host
-from edgeq.agent.connection import Connection, acquaint
-from edgeq.agent.examiner.preparing import call_ns, prepare
-from edgeq.agent.worker.protocol import NEXT, receive_line, send_line
-from edgeq.agent.worker.slot import failure
-from edgeq.agent.worker.stored import open_stored, read_stored
+from edgeq.agent.connection import Connection, apply_greeting
+from edgeq.agent.examiner.messages import (
+    AnyRequest,
+    FollowLive,
+    Judge,
+    Judged,
+    Prepare,
+    Probe,
+    Reach,
+    Retest,
+)
+from edgeq.agent.examiner.preparing import prepare
+from edgeq.agent.worker.protocol import NEXT, Failure, failure, intact, receive_line, send_line
 from edgeq.device import health
+from edgeq.device.backends import BACKENDS
+from edgeq.device.probe import probe
 from edgeq.errors import ModelRejected, UsageError
-from edgeq.quality import gate
-from edgeq.quality.latency import Histogram, Recorder
-from edgeq.quality.reference import reference
-from edgeq.quality.shadow import Shadow
-from edgeq.quality.timing import timing_input
-from edgeq.quality.verdict import Limits
+from edgeq.preflight.capabilities import Capabilities
+from edgeq.quality.drift.reference import reference
+from edgeq.quality.gating import gate
+from edgeq.quality.gating.shadow import Shadow
+from edgeq.quality.gating.verdict import Measure
+from edgeq.quality.speed.latency import Histogram, Recorder
+from edgeq.quality.speed.timing import call_seconds, in_turns, timing_input
 from edgeq.runtime.runner import Runner
 from edgeq.samples.packing import unpack_samples
 from edgeq.samples.samples import Samples
+from edgeq.stored import open_intact
 
 _PROGRESS_EVERY = 0.5  # seconds
 
@@ -45,87 +58,74 @@ class Examiner:
             request, descriptors = receive_line(self._control)
             self._connections = (socket.socket(fileno=each) for each in descriptors)
             try:
-                reply = getattr(self, request.pop("do"))(**request)
+                reply = self._reply(msgspec.convert(request, AnyRequest))
             except ModelRejected as refusal:
                 reply = {"refusals": [(f.code, str(f)) for f in refusal.findings]}
             except Exception as problem:
                 reply = failure(problem)
-                if isinstance(problem, OSError) and not isinstance(problem, ConnectionError):
-                    reply["code"] = "unavailable"  # the board's disk, and not the release
             send_line(self._control, msgspec.to_builtins(reply))
 
-    def probe(self, serial: str | None) -> dict[str, Any]:
-        from edgeq.device import mcu, probe
+    def _reply(self, request: AnyRequest) -> dict[str, Any]:
+        match request:
+            case Probe():
+                return request.reply(_capabilities(request))
+            case Prepare():
+                return request.reply(prepare(request, lambda: self._progress(0, 1)))
+            case Judge():
+                try:
+                    return request.reply(self._judge(request))
+                except UsageError as problem:
+                    return {"refusals": [("samples", str(problem))]}
+            case FollowLive():
+                return request.reply(self._shadow(request))
+            case Retest():
+                runner, samples = self._open(request.candidate), _read_samples(request.samples)
+                return request.reply(gate.accuracy(runner, samples, self._progress))
 
-        return {"capabilities": mcu.capabilities(serial) if serial else probe.probe()}
-
-    prepare = staticmethod(prepare)
-
-    def judge(
-        self,
-        candidate: Any,
-        baseline: Any,
-        samples: str | None,
-        recording: str | None,
-        limits: Any,
-        baseline_score: float | None,
-        signed_score: float | None,
-        lenient: bool,
-    ) -> dict[str, Any]:
-        new, old = self._open(candidate), self._open(baseline) if baseline else None
-        try:
-            given = _read_samples(samples) if samples else None
-            verdict = gate.gate(
-                new,
-                given,
-                msgspec.convert(limits, Limits),
-                baseline=old,
-                baseline_score=baseline_score,
-                signed_score=signed_score,
-                recording=read_stored(recording) if recording else None,
-                throttled=health.throttled,
-                progress=self._progress,
-            )
-        except UsageError as problem:
-            return {"refusals": [("samples", str(problem))]}
-        if lenient and not verdict.retry:
+    def _judge(self, request: Judge) -> Judged:
+        new = self._open(request.candidate)
+        old = self._open(request.baseline) if request.baseline else None
+        given = _read_samples(request.samples) if request.samples else None
+        verdict = gate.gate(
+            new,
+            given,
+            request.limits,
+            baseline=old,
+            baseline_score=request.baseline_score,
+            signed_score=request.signed_score,
+            recording=host.read_stored(request.recording) if request.recording else None,
+            throttled=health.throttled,
+            progress=self._progress,
+        )
+        if request.lenient and not verdict.retry:
             sure = tuple(m for m in verdict.measures if m.outcome != "inconclusive")
             verdict = msgspec.structs.replace(verdict, measures=sure)
         if verdict.outcome != "passed":
-            return {"verdict": verdict, "latency": None, "reference": None}
+            return Judged(verdict)
         given = gate.samples_for(new, given) if given else None
         drift = reference(new, given, lambda *_: self._progress(1, 1)) if given else None
-        return {"verdict": verdict, "latency": _latency(new, given), "reference": drift}
+        return Judged(verdict, _latency(new, given), drift)
 
-    def shadow(self, candidate: Any, limits: Any, seconds: float) -> dict[str, Any]:
-        """Run the candidate on live calls, which come one at a time through a tap."""
-        new, tap = self._open(candidate), next(self._connections)
-        live, limits = Connection(tap), msgspec.convert(limits, Limits)
-        shadow, end = Shadow(new, live, limits), time.monotonic() + seconds
-        asked = False
+    def _shadow(self, request: FollowLive) -> list[Measure]:
+        new, tap, limits = self._open(request.candidate), next(self._connections), request.limits
+        live, end, asked = Connection(tap), time.monotonic() + request.seconds, False
+        shadow = Shadow(new, live, limits)
         while not shadow.done and time.monotonic() < end:
             if not asked:
                 tap.send(NEXT)
             asked = not select.select([tap], [], [], _PROGRESS_EVERY)[0]
             if not asked:
                 if not tap.recv(1):
-                    return {
-                        "error": "the live worker stopped while shadowed",
-                        "code": "unavailable",
-                    }
+                    raise Failure("unavailable", "the live worker stopped while shadowed")
                 shadow.compare(*live.last_call)
             self._progress(shadow.compared, limits.shadow_calls)
-        return {"measures": shadow.measures()}
+        return shadow.measures()
 
-    def retest(self, candidate: Any, samples: str) -> dict[str, Any]:
-        runner = self._open(candidate)
-        return {"accuracy": gate.accuracy(runner, _read_samples(samples), self._progress)}
-
-    def _open(self, spec: Any) -> Runner:
-        if spec == "connection":
+    def _open(self, spec: Reach) -> Runner:
+        if isinstance(spec, str):
             return Connection(next(self._connections))
         runner = host.load(spec)
-        acquaint(runner, spec["greeting"])
+        apply_greeting(runner, spec["greeting"])
         return runner
 
     def _progress(self, done: int, total: int) -> None:
@@ -135,17 +135,20 @@ class Examiner:
             self._reported = time.monotonic()
 
 
+def _capabilities(request: Probe) -> Capabilities:
+    named = BACKENDS.get(request.backend)
+    return (named and named.device_capabilities(**request.settings)) or probe()
+
+
 def _latency(runner: Runner, samples: Samples | None) -> Histogram:
-    recorder, arrays, end = Recorder(), timing_input(runner, samples), time.monotonic() + 0.25
-    for count in range(200):
-        if count >= 5 and time.monotonic() > end:
-            break
-        recorder.add(call_ns(runner, arrays))
+    recorder, arrays = Recorder(), timing_input(runner, samples)
+    for seconds in in_turns([lambda: call_seconds(runner, arrays)], 0.25, 5, 200)[0]:
+        recorder.add(int(seconds * 1e9))
     return recorder.take()
 
 
 def _read_samples(path: str) -> Samples:
-    return unpack_samples(open_stored(path))
+    return unpack_samples(intact(open_intact(Path(path)), path))
 
 
 if __name__ == "__main__":

@@ -1,49 +1,48 @@
 """Checks a model against this board, chooses its backend, and describes it for apps."""
 
-import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from edgeq.agent.prepared import SHARED_BACKENDS
-from edgeq.agent.worker.stored import read_stored
-from edgeq.device.trial import try_on_vendor
+from edgeq.agent.examiner.messages import Choice, Prepare
+from edgeq.agent.host import read_stored
+from edgeq.device.backends import backend_named
+from edgeq.device.backends.base import Backend
+from edgeq.device.local import after_smoke_tests
 from edgeq.errors import ModelRejected
 from edgeq.model.ending import Ending
-from edgeq.model.graph import Graph
+from edgeq.model.graph import Array, Graph
 from edgeq.model.normalisation import Normalisation
-from edgeq.ota.release import Release
-from edgeq.preflight.capabilities import Capabilities
 from edgeq.preflight.check import Preflight
 from edgeq.preflight.report import Report, error
-from edgeq.quality.timing import median_ms, timing_input
-from edgeq.runtime.backends import open_backend
+from edgeq.quality.speed.timing import call_seconds, median_ms, timing_input
 from edgeq.runtime.runner import Runner, TensorSpec
 from edgeq.tasks.usage import Given, usage_of
 
-_NEAR = 1.05  # a backend that `auto` would try earlier wins unless it is slower by more
-_FAR = 3.0  # one that is this much slower on a single call is timed no further
+_NEAR = 1.05  # a way that would be tried earlier wins unless it is slower by more
+_FAR = 3.0  # a backend that is this much slower on a single call is timed no further
+_THREADS_GAIN = 1.15  # that more threads must bring, since they take cores from the apps
+_BRIEF_MS = 0.3  # a quicker model is not tuned: waking a thread would take much of that
 
 
-def prepare(
-    path: str, wanted: str, threads: int, capabilities: Any, release: Any, labels: str | None
-) -> dict[str, Any]:
-    """`wanted` is a backend, or "auto". The release's own labels and normalisation come first."""
-    data, release = read_stored(path), msgspec.convert(release, Release)
-    names = tuple(msgspec.json.decode(read_stored(labels))) if labels else None
+def prepare(request: Prepare, alive: Callable[[], None]) -> Choice:
+    """The release's own labels and normalisation come first."""
+    data, release, wanted = read_stored(request.path), request.release, request.backend
+    names = tuple(msgspec.json.decode(read_stored(request.labels))) if request.labels else None
     given = Given.by_release(Normalisation.of(release.mean, release.std), names, release.task)
     preflight = Preflight(data, given.normalisation)
-    report = preflight.report(msgspec.convert(capabilities, Capabilities))
+    report = preflight.report(request.capabilities)
     if wanted in report.backends:
         report = replace(report, backends={wanted: report.backends[wanted]})
-    if "tflite" in report.usable:
-        report = report.refusing("tflite", try_on_vendor(data))
+    report, tuning = after_smoke_tests(report, data), dict[str, Any]()
     backend, graph, passed_over = report.require(), preflight.sound_graph(), report.reasons
     stateful = any(tensor.is_variable or tensor.type == "resource" for tensor in graph.tensors)
     inputs, outputs = _served_tensors(graph, stateful)
-    if backend not in SHARED_BACKENDS:
-        backend, passed_over = _fastest(report, data, graph, threads)
+    if not backend_named(backend).exclusive:
+        backend, ms, passed_over = _fastest(report, data, request.threads[0])
+        tuning = _tuned(backend_named(backend), data, request.threads, ms > _BRIEF_MS, alive)
     usage = usage_of(data, inputs, outputs, Ending.of(graph), given)
     normalisation = usage.normalisation
     interface = {
@@ -57,7 +56,7 @@ def prepare(
         "lasting_scales": release.scales,
         "passed_over": passed_over,
     }
-    return {"backend": backend, "interface": interface}
+    return Choice(backend, tuning, interface)
 
 
 def _served_tensors(graph: Graph, stateful: bool) -> tuple[list[TensorSpec], list[TensorSpec]]:
@@ -74,14 +73,13 @@ def _served_tensors(graph: Graph, stateful: bool) -> tuple[list[TensorSpec], lis
     return inputs, outputs
 
 
-def _fastest(report: Report, data: bytes, graph: Graph, threads: int) -> tuple[str, dict[str, str]]:
-    """The quickest of the backends that are right for the model, and why each other one lost."""
+def _fastest(report: Report, data: bytes, threads: int) -> tuple[str, float, dict[str, str]]:
+    """The quickest of the backends that are right for the model, its time, and why others lost."""
     calls, times = {}, {}
     for name in report.usable:
         try:
-            runner = open_backend(name, data, graph, threads)
-            calls[name] = runner, timing_input(runner, None)
-            times[name] = min(call_ns(*calls[name]) for _ in range(2)) / 1e6
+            calls[name] = _with_input(backend_named(name).open(data, threads))
+            times[name] = min(call_seconds(*calls[name]) for _ in range(2)) * 1e3
         except ModelRejected as refusal:
             report = report.refusing(name, refusal.findings)
     report.require()
@@ -94,11 +92,25 @@ def _fastest(report: Report, data: bytes, graph: Graph, threads: int) -> tuple[s
         for name, ms in times.items()
         if name != best
     }
-    return best, report.reasons | slower
+    return best, times[best], report.reasons | slower
 
 
-def call_ns(runner: Runner, arrays: list[Any]) -> int:
-    start = time.perf_counter_ns()
-    runner.run(*arrays)
-    elapsed = time.perf_counter_ns() - start
-    return int(getattr(runner, "last_seconds", 0) * 1e9) or elapsed
+def _tuned(
+    backend: Backend, data: bytes, counts: tuple[int, ...], worth: bool, alive: Callable[[], None]
+) -> dict[str, Any]:
+    """The quickest of the backend's tunings, and then of the thread counts."""
+
+    def first_near_best(ways: list[dict[str, Any]], margin: float) -> dict[str, Any]:
+        times = []
+        for way in ways if len(ways) > 1 and worth else ():
+            alive()  # one at a time, or one's idle threads would spin in another's turn
+            times += median_ms([_with_input(backend.open(data, **way))])
+        return ways[next((k for k, ms in enumerate(times) if ms <= margin * min(times)), 0)]
+
+    threads = [{"threads": count} for count in counts] if backend.threaded else [{}]
+    best = first_near_best([way | threads[0] for way in backend.tunings()], _NEAR)
+    return first_near_best([best | each for each in threads], _THREADS_GAIN)
+
+
+def _with_input(runner: Runner) -> tuple[Runner, list[Array]]:
+    return runner, timing_input(runner, None)

@@ -14,10 +14,9 @@ from pathlib import Path
 
 import msgspec
 
-from edgeq.errors import UsageError
 from edgeq.files import discard
-from edgeq.ota.errors import newer_format
-from edgeq.ota.messages import LARGEST_MESSAGE, Report
+from edgeq.formats import require_known
+from edgeq.ota.messages import LARGEST_MESSAGE, PeriodReport
 
 log = logging.getLogger(__name__)
 
@@ -45,14 +44,14 @@ class Spool:
         self._any_on_disk = path.exists()
         self.oldest()
 
-    def add(self, boot: str, report: Report) -> None:
+    def add(self, boot: str, report: PeriodReport) -> None:
         body = msgspec.msgpack.encode(report)
         while len(body) > _BATCH_BYTES and report.models:  # else it would block all behind it
             report = msgspec.structs.replace(report, models=report.models[1:])
             body = msgspec.msgpack.encode(report)
         self._recent.append((boot, report.seq, body))
 
-    def oldest(self) -> tuple[str, tuple[Report, ...]] | None:
+    def oldest(self) -> tuple[str, tuple[PeriodReport, ...]] | None:
         """One message's worth: a boot, and its oldest reports in order."""
         rows: list[tuple[str, int, bytes]] = []
         if self._any_on_disk:
@@ -92,9 +91,7 @@ class Spool:
     def _open(self) -> sqlite3.Connection:
         if self._database is None:
             database = sqlite3.connect(self._path)
-            if (found := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
-                database.close()
-                raise UsageError(newer_format(str(self._path), found, FORMAT))
+            require_known(database.execute("PRAGMA user_version").fetchone()[0], FORMAT, self._path)
             database.executescript(_SCHEMA)
             self._database = database
         return self._database
@@ -126,11 +123,11 @@ def _used_bytes(database: sqlite3.Connection) -> int:
     return int(database.execute(query).fetchone()[0])
 
 
-def _batch(rows: list[tuple[str, int, bytes]]) -> tuple[str, tuple[Report, ...]] | None:
+def _batch(rows: list[tuple[str, int, bytes]]) -> tuple[str, tuple[PeriodReport, ...]] | None:
     reports, size = [], 0
     for boot, _, body in rows[:_BATCH_REPORTS]:
         size += len(body)
         if boot != rows[0][0] or size > _BATCH_BYTES:
             break
-        reports.append(msgspec.msgpack.decode(body, type=Report))
+        reports.append(msgspec.msgpack.decode(body, type=PeriodReport))
     return (rows[0][0], tuple(reports)) if reports else None

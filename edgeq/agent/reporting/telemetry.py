@@ -8,9 +8,9 @@ import msgspec
 
 from edgeq.agent.prepared import Placement
 from edgeq.device import health
-from edgeq.ota.messages import MOST_MODELS, Health, Report, SourceStats, Usage
-from edgeq.quality.latency import Recorder
-from edgeq.quality.verdict import Drift
+from edgeq.ota.messages import MOST_MODELS, CallCounts, Health, PeriodReport, SourceStats
+from edgeq.quality.gating.verdict import Drift
+from edgeq.quality.speed.latency import Recorder
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Meters:
         meter.labelled += 1
         meter.correct += correct
 
-    def report(self, disk_free: int, sources: dict[str, SourceStats]) -> Report:
+    def report(self, disk_free: int, sources: dict[str, SourceStats]) -> PeriodReport:
         """All since the last report."""
         meters, self._meters = self._meters, {}
         self._seq += 1
@@ -55,7 +55,7 @@ class Meters:
         models = [_usage(*key, meter) for key, meter in meters.items()]
         board = Health(health.temperature(), health.throttled(), health.undervoltage(), disk_free)
         now = max(int(time.time()), 0)
-        return Report(self._seq, now, board, tuple(models[-2 * MOST_MODELS :]), sources)
+        return PeriodReport(self._seq, now, board, tuple(models[-2 * MOST_MODELS :]), sources)
 
     def _meter(self, name: str, placement: Placement) -> _Meter:
         key = name, placement.release, placement.backend
@@ -64,9 +64,9 @@ class Meters:
         return self._meters[key]
 
 
-def _usage(name: str, release: str, backend: str, meter: _Meter) -> Usage:
+def _usage(name: str, release: str, backend: str, meter: _Meter) -> CallCounts:
     latency = meter.latency.take()
-    return Usage(
+    return CallCounts(
         name,
         release,
         backend,

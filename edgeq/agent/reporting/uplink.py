@@ -3,19 +3,20 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from edgeq.agent.board import Board
 from edgeq.agent.reporting.spool import Spool
-from edgeq.agent.waiting import backoff, until
+from edgeq.agent.waiting import until
+from edgeq.backoff import backoff
 from edgeq.ota import messages
 from edgeq.ota.download import Downloader
 from edgeq.ota.errors import Malformed
 from edgeq.ota.link import Link
-from edgeq.ota.messages import Ack, Ask, Bundle, Chunk, Missing, Receipt, Report, State, Want
+from edgeq.ota.messages import Ack, Ask, Bundle, Chunk, Missing, PeriodReport, Receipt, State, Want
 from edgeq.ota.names import Topics
 
 _GATHER = 0.02  # seconds for which changes are gathered into one State
@@ -54,7 +55,7 @@ class Uplink:
     def changed(self) -> None:
         self._state_due.set()
 
-    def report(self, report: Report) -> None:
+    def report(self, report: PeriodReport) -> None:
         self._spool.cap = int(self._board.config.spool_mb * 1e6)
         self._spool.add(self._boot, report)
         if not self._unanswered:  # else it goes with the next repeat
@@ -74,9 +75,14 @@ class Uplink:
         await asyncio.to_thread(old.stop)
         self._link.start()
 
-    async def run(self) -> None:
+    def start(self) -> dict[str, Callable[[], Awaitable[None]]]:
+        """Connects, and returns the loops that have to run, by what they do."""
         self._link.start()
-        await asyncio.gather(self._listen(), self._send_states(), self._send_reports())
+        return {
+            "hearing the server": self._listen,
+            "sending the state": self._send_states,
+            "sending reports": self._send_reports,
+        }
 
     def close(self) -> None:
         self._link.stop()

@@ -21,9 +21,6 @@ from edgeq.agent.worker.protocol import UNAVAILABLE
 
 _COUNT_EVERY = 1.0  # seconds
 _ASSESS_EVERY = 5.0
-# A serial link has its own deadlines, and a call on it may include a replug and an upload.
-_LONGEST_SERIAL_CALL = 150.0
-_SLOWEST_UPLOAD = 500  # bytes a second, to a microcontroller
 
 
 class Slot:
@@ -43,17 +40,14 @@ class Slot:
 
     @property
     def longest_call(self) -> float:
-        latency, serial = self.placement.latency, self.placement.backend == "serial"
+        latency, least = self.placement.latency, self.placement.runs_on.least_patience
         usual = ((latency and latency.percentile_ms(50)) or 0) / 1000
-        return max(self._board.config.hang_seconds, 20 * usual, _LONGEST_SERIAL_CALL * serial)
+        return max(self._board.config.hang_seconds, 20 * usual, least)
 
     @property
     def longest_load(self) -> float:
-        if self.placement.backend == "serial":
-            size = self._board.store.held(self.placement.sha256)
-            return self.longest_call + size / _SLOWEST_UPLOAD
-        # A model for the CPU may have to be compiled.
-        return self._board.config.hang_seconds * (3 if self.placement.shared else 30)
+        size = self._board.store.held(self.placement.sha256)
+        return self.placement.runs_on.load_seconds(size, self._board.config.hang_seconds)
 
     async def attach(
         self, sock: socket.socket, *, live: bool, shared_memory: bool = True, tap: float = 0
@@ -161,7 +155,7 @@ class Worker:
 class Pool:
     def __init__(self, board: Board) -> None:
         self._board = board
-        self._shared: dict[str, Worker] = {}
+        self._exclusive: dict[str, Worker] = {}
         self._starting = asyncio.Lock()
 
     async def open(self, name: str, placement: Placement) -> Slot:
@@ -181,7 +175,7 @@ class Pool:
 
     async def _worker(self, placement: Placement) -> Worker:
         async with self._starting:
-            worker = self._shared.get(placement.backend)
+            worker = self._exclusive.get(placement.backend)
             if worker and not worker.ended:
                 return worker
             if worker:  # its device is free only once it has gone
@@ -189,12 +183,13 @@ class Pool:
                     [worker.child.exited], timeout=self._board.config.hang_seconds + 5
                 )
             command, folder = [sys.executable, "-P", "-m", "edgeq.agent.host"], None
-            if placement.backend == "edgetpu":
-                python = self._board.config.edgetpu.python or sys.executable
-                command, folder = [python, "-m", "worker.tpu"], Path(__file__).parents[1]
+            if placement.runs_on.standalone:
+                python = self._board.config.settings_for(placement.backend).get("python")
+                command = [python or sys.executable, "-m", "worker.standalone"]
+                folder = Path(__file__).parents[1]
             worker = Worker(
                 await Child.start("worker", command, self._board.config, folder), self._board
             )
-            if placement.shared:
-                self._shared[placement.backend] = worker
+            if placement.runs_on.exclusive:
+                self._exclusive[placement.backend] = worker
             return worker

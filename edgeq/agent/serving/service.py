@@ -1,8 +1,8 @@
 """Keeps one model name answering with what its record says, and ends its probation.
 
-The record gives a list of ways to answer, best first: the release on the Edge TPU, the release on
-the CPU and, while it cannot be loaded at all, the release before it. The service runs the best
-that works and keeps trying the better ones, with back-off. A switch is only a change of that
+The record gives a list of ways to answer, best first: the release on an accelerator, the release
+on the CPU and, while it cannot be loaded at all, the release before it. The service runs the
+best that works and keeps trying the better ones, with back-off. A switch is only a change of that
 list: the new worker is ready before the old one drains.
 """
 
@@ -20,8 +20,9 @@ from edgeq.agent.faults import MOST_ACCIDENTS, Fault, reason_for
 from edgeq.agent.prepared import Placement, Prepared, read_prepared
 from edgeq.agent.record import Installed
 from edgeq.agent.serving.pool import Pool, Slot
-from edgeq.agent.waiting import backoff, until
+from edgeq.agent.waiting import until
 from edgeq.agent.worker.protocol import DAMAGED, UNAVAILABLE
+from edgeq.backoff import backoff
 from edgeq.errors import EdgeqError
 from edgeq.ota.messages import Reason, Serving
 
@@ -45,11 +46,11 @@ class Setback(NamedTuple):
 
 class Service:
     def __init__(self, name: str, board: Board, pool: Pool, changed: Callable[[], None]) -> None:
-        self.name, self._ledger = name, board.ledger
+        self.name, self._state_file = name, board.state_file
         self._board, self._pool, self._changed = board, pool, changed
         self.slot: Slot | None = None
         self._prepared: dict[str, Prepared | None] = {}
-        self._setbacks: dict[tuple[str, str, str], Setback] = {}
+        self._setbacks: dict[tuple[str, ...], Setback] = {}
         self._wake, self._answering = asyncio.Event(), asyncio.Event()
         self.settled = asyncio.Event()  # it has done what it can for now
 
@@ -85,7 +86,7 @@ class Service:
 
     def feedback(self, release: str, correct: bool) -> bool:
         """Count a label for the release that gave the answer, if the board still has that."""
-        record = self._ledger[self.name]
+        record = self._state_file[self.name]
         known = [*self._placements(record.serving), *self._placements(record.previous)]
         for placement in [self.slot.placement, *known] if self.slot else known:
             if placement.release == release:
@@ -97,7 +98,7 @@ class Service:
         if installed is None:
             return None
         if installed.prepared not in self._prepared:
-            live = self._ledger[self.name].files
+            live = self._state_file[self.name].files
             self._prepared = {key: kept for key, kept in self._prepared.items() if key in live}
             try:
                 self._prepared[installed.prepared] = read_prepared(
@@ -110,7 +111,7 @@ class Service:
 
     async def verify_files(self) -> None:
         """A worker answers from memory, so damage on disk would otherwise wait for a reboot."""
-        serving = self._ledger[self.name].serving
+        serving = self._state_file[self.name].serving
         for file in serving.files if serving else ():
             with suppress(OSError):  # the work that follows meets the same trouble, and reports it
                 if not await asyncio.to_thread(self._board.store.intact, file):
@@ -120,7 +121,7 @@ class Service:
     @property
     def damaged(self) -> bool:
         """Whoever finds a file damaged removes it, so one that is gone counts too."""
-        serving = self._ledger[self.name].serving
+        serving = self._state_file[self.name].serving
         return serving is not None and (
             self.prepared(serving) is None
             or not all(map(self._board.store.has, serving.files))
@@ -134,7 +135,7 @@ class Service:
         """
         while not self.settled.is_set():  # a wait can end after the next step has begun
             await self.settled.wait()
-        if self.slot and self.slot.placement.release == self._ledger[self.name].release:
+        if self.slot and self.slot.placement.release == self._state_file[self.name].release:
             return self.slot
         for placement in self._options():
             if self.slot and self.slot.placement.key == placement.key:
@@ -159,15 +160,25 @@ class Service:
     def serving(self) -> Serving | None:
         if self.slot is None:
             return None
-        placement, installed = self.slot.placement, self._ledger[self.name].serving
+        placement, installed = self.slot.placement, self._state_file[self.name].serving
         notes = [f"{name}: {why}" for name, why in placement.interface["passed_over"].items()]
         accuracy, prepared = placement.accuracy, self.prepared(installed)
         if installed and prepared and placement.key == prepared.placements[0].key:
             accuracy = installed.accuracy
         elif self.problem:
             notes.insert(0, f"fell back, since {self.problem.text}")
+        if placement.tuning:
+            notes.append(", ".join(f"{key} = {value}" for key, value in placement.tuning.items()))
         shortened = tuple(note[:200] for note in notes)
-        return Serving(*placement.key, accuracy, placement.latency, shortened, placement.metric)
+        return Serving(
+            placement.release,
+            placement.sha256,
+            placement.backend,
+            accuracy,
+            placement.latency,
+            shortened,
+            placement.metric,
+        )
 
     async def _step(self) -> float | None:
         """Do one thing, and say how long to wait before the next unless something changes."""
@@ -176,7 +187,7 @@ class Service:
             await self._use(None)
             self._failed(placement, fault, loading=False)
             return 0
-        record, now = self._ledger[self.name], time.monotonic()
+        record, now = self._state_file[self.name], time.monotonic()
         if record.serving is None:
             await self._use(None)
             return None
@@ -196,7 +207,7 @@ class Service:
                 pauses.append(max(slot.opened + _STEADY - now, 0))
                 if not pauses[-1]:
                     del self._setbacks[slot.placement.key]
-            if slot.placement.backend == "serial":
+            if slot.placement.runs_on.is_device:
                 pauses.append(await self._recommit(slot))
         return min(pauses, default=None)
 
@@ -214,17 +225,17 @@ class Service:
         if (left := slot.opened + seconds - time.monotonic()) > 0:
             return left
         await slot.worker.check()
-        record = self._ledger[self.name]
+        record = self._state_file[self.name]
         if slot.fault or record.release != slot.placement.release or record.probation is None:
             return 0
         if slot.well_until < slot.opened + seconds:
             return 0.05  # a call that began on probation may yet turn out to hang
         log.info("%s: release %.12s has passed probation", self.name, record.release)
-        self._ledger.note(self.name, record.proven())
+        self._state_file.note(self.name, record.proven())
         return 0
 
     def _options(self) -> list[Placement]:
-        record = self._ledger[self.name]
+        record = self._state_file[self.name]
         own, before = self._placements(record.serving), self._placements(record.previous)
         keys = {placement.key for placement in (*own, *before)}
         self._setbacks = {key: kept for key, kept in self._setbacks.items() if key in keys}
@@ -236,7 +247,7 @@ class Service:
         return prepared.placements if prepared else ()
 
     def _own_setbacks(self) -> list[tuple[Placement, Setback]]:
-        own = self._placements(self._ledger[self.name].serving)
+        own = self._placements(self._state_file[self.name].serving)
         return [(p, self._setbacks[p.key]) for p in own if p.key in self._setbacks]
 
     async def _open(self, placement: Placement) -> None:
@@ -273,12 +284,12 @@ class Service:
             await old.close()
 
     def _failed(self, placement: Placement, fault: Fault, loading: bool) -> None:
-        reason, record = reason_for(fault), self._ledger[self.name]
+        reason, record = reason_for(fault), self._state_file[self.name]
         log.error("%s: %.12s on %s: %s", self.name, placement.release, placement.backend, fault)
         on_probation = record.probation is not None and placement.release == record.release
         if on_probation and not fault.blameless:
             log.error("%s: it was on probation, so the board goes back", self.name)
-            self._ledger.note(self.name, record.reverted(reason))
+            self._state_file.note(self.name, record.reverted(reason))
             return
         earlier = self._setbacks.get(placement.key)
         failures = earlier.failures + 1 if earlier else 1
@@ -286,3 +297,28 @@ class Service:
         accident = fault.code == "crashed" and failures < MOST_ACCIDENTS
         unloadable = loading and not accident and fault.code not in UNAVAILABLE
         self._setbacks[placement.key] = Setback(failures, retry_at, reason, unloadable)
+
+
+class Services:
+    """One for each name that has been asked for, each running as a task."""
+
+    def __init__(self, board: Board, tasks: asyncio.TaskGroup) -> None:
+        self._board, self._tasks, self.pool = board, tasks, Pool(board)
+        self.started: dict[str, Service] = {}
+        self.changed: Callable[[], None] = lambda: None
+
+    def __getitem__(self, name: str) -> Service:
+        if name not in self.started:
+            self.started[name] = Service(name, self._board, self.pool, lambda: self.changed())
+            self._tasks.create_task(self._serve(self.started[name]))
+        return self.started[name]
+
+    def records_changed(self) -> None:
+        for service in self.started.values():
+            service.wake()
+        self.changed()
+
+    async def _serve(self, service: Service) -> None:
+        if self._board.config.serial:  # the probe needs the port first
+            await self._board.probed.wait()
+        await service.run()

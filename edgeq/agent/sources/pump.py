@@ -1,8 +1,8 @@
 """One source's process. It reads the source without pause, and the model takes the newest sample.
 
 A thread resizes each frame while the model is busy with one before it.
-Standard input brings one `Job`, and its end stops the process. Standard output carries a line for
-each result and, when they change, for the counts.
+Standard input brings one `Assignment`, and its end stops the process. Standard output carries a
+line for each result and, when they change, for the counts.
 """
 
 import os
@@ -20,7 +20,7 @@ import msgspec
 
 from edgeq.agent.client import AgentRunner, connect
 from edgeq.agent.sources import frames, rows
-from edgeq.agent.sources.supervisor import RESULT, STATS, Job, pauses
+from edgeq.agent.sources.supervisor import RESULT, STATS, Assignment, pauses
 from edgeq.errors import EdgeqError
 from edgeq.inputs.frame import Frame
 from edgeq.ota.messages import LARGEST_MESSAGE, SourceStats
@@ -32,9 +32,9 @@ Taken = tuple[int, float, Any]  # a sample, after its number and its time
 
 
 class Pump:
-    def __init__(self, job: Job) -> None:
-        self._job, self._source = job, job.source
-        most = 1 if job.source.command else _WAITING_WINDOWS
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment, self._source = assignment, assignment.source
+        most = 1 if assignment.source.command else _WAITING_WINDOWS
         self._unprepared, self._waiting = deque[Taken](maxlen=most), deque[Taken](maxlen=most)
         self._changed = threading.Condition()  # also guards the counts and standard output
         self._counts: Counter[str] = Counter()
@@ -72,7 +72,7 @@ class Pump:
     def _connect(self) -> AgentRunner:
         while True:
             try:
-                runner = connect(self._source.model, self._job.socket)
+                runner = connect(self._source.model, self._assignment.socket)
             except EdgeqError as error:
                 self._problem = str(error)
                 time.sleep(1)
@@ -181,7 +181,7 @@ def main() -> None:
         while not select.select([sys.stdin], [], [], 1)[0]:
             pump.tell()
 
-    pump = Pump(msgspec.json.decode(sys.stdin.buffer.readline(), type=Job))
+    pump = Pump(msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment))
     signal.signal(signal.SIGTERM, stop)
     _in_background(tell_until_the_agent_goes)
     try:

@@ -7,11 +7,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import count
 
 import msgspec
 from msgspec import Struct
 
 from edgeq.agent.board_config import Source
+from edgeq.backoff import backoff
 from edgeq.ota.messages import SourceStats
 
 log = logging.getLogger(__name__)
@@ -21,24 +23,21 @@ _COUNTS = ("frames", "dropped", "errors", "reconnects")
 _LOG_INTERVAL = 10.0  # seconds; a noisy sensor has a new problem on every line
 
 
-class Job(Struct, frozen=True):
+class Assignment(Struct, frozen=True):
     source: Source
     socket: str
 
 
 def pauses() -> Iterator[float]:
     """Seconds between attempts to open something again."""
-    pause = 0.25
-    while True:
-        yield pause
-        pause = min(2 * pause, 10.0)
+    return (backoff(failures, first=0.25, most=10) for failures in count(1))
 
 
 class Supervisor:
-    def __init__(self, job: Job, publish: Callable[[str, bytes], object]) -> None:
-        self.name = job.source.name
+    def __init__(self, assignment: Assignment, publish: Callable[[str, bytes], object]) -> None:
+        self.name = assignment.source.name
         self.stats = SourceStats()  # since this supervisor started
-        self._job, self._publish = job, publish
+        self._assignment, self._publish = assignment, publish
         self._stopping = threading.Event()
         self._starting = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -80,7 +79,7 @@ class Supervisor:
         earlier = self.stats
         with suppress(BrokenPipeError), process:
             assert process.stdin and process.stdout
-            process.stdin.write(msgspec.json.encode(self._job) + b"\n")
+            process.stdin.write(msgspec.json.encode(self._assignment) + b"\n")
             process.stdin.flush()
             for line in process.stdout:
                 if not line.endswith(b"\n"):

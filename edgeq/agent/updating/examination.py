@@ -4,23 +4,27 @@ import sys
 from asyncio import to_thread
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from edgeq.agent.board import Board
 from edgeq.agent.child import Child, Handle
+from edgeq.agent.examiner.messages import FollowLive, Judge, Prepare, Probe, Reach, Request, Retest
 from edgeq.agent.faults import Fault, Refused, Throttled
 from edgeq.agent.prepared import FORMAT, Placement, Prepared
 from edgeq.agent.serving.pool import Pool, Slot
 from edgeq.agent.updating.job import Job
 from edgeq.agent.worker.protocol import DAMAGED
+from edgeq.device.backends import backend_for
+from edgeq.device.backends.base import CPU
 from edgeq.ota.messages import Reason
 from edgeq.ota.release import Blob, Release, Variant
 from edgeq.preflight.capabilities import Capabilities
-from edgeq.quality.latency import Histogram
-from edgeq.quality.verdict import Limits, Measure, Verdict
+from edgeq.quality.gating.verdict import Limits, Measure, Verdict
+
+_A = TypeVar("_A")
 
 
 class Terms(NamedTuple):
@@ -40,12 +44,12 @@ class Examination:
         self._board, self._pool, self._child, self._job = board, pool, child, job
 
     async def probe(self) -> Capabilities:
-        reply = await self._ask("probe", serial=self._board.config.serial)
-        return msgspec.convert(reply["capabilities"], Capabilities)
+        config = self._board.config
+        return await self._ask(Probe(config.backend, config.settings_for(config.backend)))
 
     async def admit(self, release: Release, terms: Terms) -> Prepared:
         """Check and gate each variant that may serve here. The first that can run decides."""
-        variants = usable_variants(self._board, release)
+        board, variants = self._board, usable_variants(self._board, release)
         placements: list[Placement] = []
         set_aside: dict[str, Refused | Fault] = {}  # by kind
         for variant in variants:
@@ -54,48 +58,49 @@ class Examination:
                 placement = await self._prepare(release, variant)
                 placement, verdict = await self._judge(placement, release, variant, terms)
             except (Refused, Fault) as error:
-                if isinstance(error, Fault) and not _tpus_own(error, variant, terms.baseline):
+                if isinstance(error, Fault) and not _is_the_devices(error, variant, terms.baseline):
                     raise
                 set_aside[variant.kind] = error
                 continue
             if not placements:
                 self._job.verdict = verdict
                 _require_passed(verdict)
-                fallback = replace(unhurried(terms.limits), shadow_share=0)
+                fallback = replace(without_latency_limits(terms.limits), shadow_share=0)
                 terms = terms._replace(limits=fallback)
             if verdict.outcome == "passed":
                 placements.append(placement)
             else:
                 set_aside[variant.kind] = Refused(_reasons(verdict))
-        tpu_failed = isinstance(set_aside.get("edgetpu"), Fault)
+        untried = [kind for kind, why in set_aside.items() if isinstance(why, Fault)]
         if not placements:
-            raise set_aside["edgetpu" if tpu_failed else variants[-1].kind]
+            raise set_aside[untried[0] if untried else variants[-1].kind]
         for kind, why in set_aside.items():
-            loser = "edgetpu" if kind == "edgetpu" else "the CPU variant"
-            placements[0].interface["passed_over"][loser] = str(why)
-        skipped = any(v.kind == "edgetpu" and v not in variants for v in release.variants)
-        tpu_untried = tpu_failed or (skipped and self._board.may_use("edgetpu"))
-        return Prepared(FORMAT, self._board.circumstances, tuple(placements), tpu_untried)
+            placements[0].interface["passed_over"]["the CPU variant" if kind == CPU else kind] = (
+                str(why)
+            )
+        untried += [v.kind for v in release.variants if v not in variants and board.allowed(v.kind)]
+        circumstances = board.circumstances(self._job.name)
+        return Prepared(FORMAT, circumstances, tuple(placements), tuple(untried))
 
     async def retest(self, slot: Slot, samples: Blob) -> float | None:
         handles: list[Handle] = []
-        candidate = await self._reach(slot, handles)
-        reply = await self._ask("retest", handles, candidate=candidate, samples=self._path(samples))
-        return msgspec.convert(reply["accuracy"], float | None)
+        path = str(self._board.store.path(samples.sha256))
+        return await self._ask(Retest(await self._reach(slot, handles), path), handles)
 
     async def _prepare(self, release: Release, variant: Variant) -> Placement:
-        config = self._board.config
-        reply = await self._ask(
-            "prepare",
-            path=self._path(variant.model),
-            wanted=config.backend,
-            threads=config.threads,
-            capabilities=self._board.capabilities,
-            release=release,
-            labels=self._path(release.labels),
+        board, digest = self._board, variant.model.sha256
+        assert board.capabilities
+        request = Prepare(
+            str(board.store.path(digest)),
+            board.config.backend,
+            board.thread_counts(self._job.name),
+            board.capabilities,
+            release,
+            self._path(release.labels),
         )
+        chosen = await self._ask(request)
         return Placement(
-            self._job.release, variant.model.sha256, reply["backend"], reply["interface"]
+            self._job.release, digest, chosen.backend, chosen.interface, tuning=chosen.tuning
         )
 
     async def _judge(
@@ -109,11 +114,13 @@ class Examination:
         async with self._loaded(placement) as candidate:
             handles: list[Handle] = []
             self._job.enter("testing")
-            reply = await self._ask(
-                "judge",
-                handles,
-                candidate=await self._reach(candidate, handles),
-                baseline=await self._reach(baseline, handles) if baseline else None,
+            new = await self._reach(candidate, handles)
+            old = await self._reach(baseline, handles) if baseline else None
+            if isinstance(old, dict):  # so that the latencies compare models, and not tunings
+                old["settings"]["threads"] = placement.tuning.get("threads", 1)
+            request = Judge(
+                candidate=new,
+                baseline=old,
                 samples=self._path(release.samples),
                 recording=self._path(variant.recording),
                 limits=limits,
@@ -121,14 +128,14 @@ class Examination:
                 signed_score=terms.signed_score,
                 lenient=terms.lenient,
             )
-            verdict = msgspec.convert(reply["verdict"], Verdict)
+            judged = await self._ask(request, handles)
+            verdict = judged.verdict
             if verdict.outcome == "passed" and baseline and limits.shadow_share:
                 verdict = verdict.adding(*await self._shadow(candidate, baseline, limits))
-        latency = msgspec.convert(reply["latency"], Histogram | None)
-        found = {"accuracy": verdict.accuracy, "latency": latency, "reference": reply["reference"]}
         if score := verdict.of_kind("score"):
-            found["metric"] = score.name
-        return replace(placement, **found), verdict
+            placement = replace(placement, metric=score.name)
+        found = {"latency": judged.latency, "reference": judged.reference}
+        return replace(placement, accuracy=verdict.accuracy, **found), verdict
 
     async def _shadow(
         self, candidate: Slot | Placement, live: Slot, limits: Limits
@@ -139,13 +146,12 @@ class Examination:
         handles: list[Handle] = []
         spec, seconds = await self._reach(candidate, handles), self._board.config.shadow_seconds
         handles.append(await _connection(live, tap=limits.shadow_share))
-        reply = await self._ask("shadow", handles, candidate=spec, limits=limits, seconds=seconds)
-        return msgspec.convert(reply["measures"], list[Measure])
+        return await self._ask(FollowLive(spec, limits, seconds), handles)
 
     @asynccontextmanager
     async def _loaded(self, placement: Placement) -> AsyncIterator[Slot | Placement]:
-        """A candidate for a shared device goes into that device's worker, beside the live one."""
-        if not placement.shared:
+        """A candidate for an exclusive device goes into its worker, beside the live one."""
+        if not placement.runs_on.exclusive:
             yield placement
             return
         try:
@@ -162,25 +168,26 @@ class Examination:
         finally:
             await slot.close()
 
-    async def _reach(self, model: Slot | Placement, handles: list[Handle]) -> Any:
+    async def _reach(self, model: Slot | Placement, handles: list[Handle]) -> Reach:
         """How the examiner gets at a model: from its file if it can, else through its worker."""
         store = self._board.store
         if isinstance(model, Slot):
-            if model.placement.shared or not await to_thread(store.intact, model.placement.sha256):
+            placement = model.placement
+            if placement.runs_on.exclusive or not await to_thread(store.intact, placement.sha256):
                 handles.append(await _connection(model))
                 return "connection"
-            model = model.placement
+            model = placement
         return model.spec(store, self._board.config) | {"reference": None}
 
-    async def _ask(self, do: str, handles: Sequence[Handle] = (), **request: Any) -> dict[str, Any]:
+    async def _ask(self, request: Request[_A], handles: Sequence[Handle] = ()) -> _A:
         patience = 30 * self._board.config.hang_seconds  # compiling is the longest silence
-        reply = await self._child.ask(msgspec.to_builtins({"do": do, **request}), patience, handles)
+        reply = await self._child.ask(msgspec.to_builtins(request), patience, handles)
         while "progress" in reply:
             self._job.enter("testing", reply["progress"])
             reply = await self._child.ask({}, patience)
         if "refusals" in reply:
             raise Refused(Reason(*pair) for pair in reply["refusals"])
-        return reply
+        return request.answer_in(reply)
 
     def _path(self, blob: Blob | None) -> str | None:
         return str(self._board.store.path(blob.sha256)) if blob else None
@@ -197,19 +204,22 @@ async def examination(board: Board, pool: Pool, job: Job) -> AsyncIterator[Exami
 
 
 def usable_variants(board: Board, release: Release) -> list[Variant]:
-    """Those worth fetching. If none is, all of them, so that the check can say why."""
-    tpu, cpu = board.has_tpu and board.may_use("edgetpu"), board.config.backend != "edgetpu"
-    usable = [v for v in release.variants if (tpu if v.kind == "edgetpu" else cpu)]
-    return usable or list(release.variants)
+    """Those worth fetching. If none is, all of known kinds, so that the check can say why."""
+    known = [variant for variant in release.variants if backend_for(variant.kind)]
+    if not known:
+        kinds = " or ".join(variant.kind for variant in release.variants)
+        text = f"the release is for {kinds}, which this edgeq has no backend for. Upgrade edgeq."
+        raise Refused([Reason("unknown-kind", text)])
+    return [variant for variant in known if board.can_run(variant.kind)] or known
 
 
-def _tpus_own(fault: Fault, variant: Variant, baseline: Slot | None) -> bool:
-    """A mismatched libedgetpu crashes on every model, so only a TPU that serves is above blame."""
-    tpu_serves = baseline is not None and baseline.placement.backend == "edgetpu"
-    return variant.kind == "edgetpu" and fault.code != DAMAGED and not tpu_serves
+def _is_the_devices(fault: Fault, variant: Variant, baseline: Slot | None) -> bool:
+    """A wrong driver crashes on every model, so only an accelerator that serves is above blame."""
+    serves = baseline is not None and baseline.placement.runs_on.kind == variant.kind
+    return variant.kind != CPU and fault.code != DAMAGED and not serves
 
 
-def unhurried(limits: Limits) -> Limits:
+def without_latency_limits(limits: Limits) -> Limits:
     return replace(limits, max_latency_ms=None, max_slowdown=1e9)
 
 

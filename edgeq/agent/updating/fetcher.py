@@ -1,6 +1,7 @@
 """Gets a release's files into the store, and says how that is going."""
 
 import asyncio
+import logging
 import random
 import threading
 import time
@@ -12,6 +13,8 @@ from edgeq.agent.updating.job import Job
 from edgeq.ota.download import Downloader
 from edgeq.ota.messages import Reason
 from edgeq.ota.release import LARGEST_RELEASE, Blob, Release, read_release
+
+log = logging.getLogger(__name__)
 
 _TELL_EVERY = 2.0  # seconds
 _SLOW = 10.0
@@ -43,8 +46,10 @@ class Fetcher:
         if not missing:
             return
         job.enter("downloading")
-        spread, job.spread = job.spread, 0
-        await asyncio.sleep(random.uniform(0, spread))  # the whole fleet hears of a plan at once
+        turn, job.spread = random.uniform(0, job.spread), 0  # a fleet hears of a plan all at once
+        if turn:
+            log.info("%s: its turn to download comes in %.0f s", job.name, turn)
+            await asyncio.sleep(turn)
         async with self._turn:
             sources = [self._downloader.source(blob) or blob for blob in missing]
             job.files.update(source.sha256 for source in sources)

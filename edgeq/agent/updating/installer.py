@@ -13,16 +13,17 @@ from edgeq.agent.faults import MOST_ACCIDENTS, Fault, Refused, reason_for
 from edgeq.agent.record import Installed
 from edgeq.agent.serving.pool import Pool
 from edgeq.agent.serving.service import Service
-from edgeq.agent.updating.examination import Terms, examination, unhurried
+from edgeq.agent.updating.examination import Terms, examination, without_latency_limits
 from edgeq.agent.updating.fetcher import Fetcher
 from edgeq.agent.updating.job import Job
-from edgeq.agent.waiting import backoff
 from edgeq.agent.worker.protocol import DAMAGED
+from edgeq.backoff import backoff
+from edgeq.device.backends.base import CPU
 from edgeq.errors import EdgeqError
 from edgeq.ota.download import Downloader
 from edgeq.ota.messages import Reason
 from edgeq.ota.release import Blob, Release, describe
-from edgeq.quality.verdict import Limits
+from edgeq.quality.gating.verdict import Limits
 
 log = logging.getLogger(__name__)
 _SAME_MODEL = 0.9  # agreement with itself on another backend
@@ -38,10 +39,10 @@ class Installer:
     async def install(self, service: Service, manifest: Blob, job: Job) -> tuple[Installed, float]:
         """The release and its probation, or Refused. One served here before is only measured."""
         release, blobs = await self._fetcher.fetch(manifest, job)
-        known = manifest.sha256 in self._board.ledger[service.name].served
+        known = manifest.sha256 in self._board.state_file[service.name].served
         async with self._bench:
             self._require_room(service.name)
-            self._require_own_tpu(service, release)
+            self._require_own_accelerator(service, release)
             terms = await self._terms(service, release) if release.gate and not known else Terms()
             installed = await self._admit(manifest, release, blobs, terms, job)
         return installed, release.probation
@@ -51,7 +52,7 @@ class Installer:
         release, blobs = await self._fetcher.fetch(manifest, job)
         slot = service.slot
         baseline = slot if slot and slot.placement.release == manifest.sha256 else None
-        limits = unhurried(Limits(new_interface=True, min_agreement=_SAME_MODEL))
+        limits = without_latency_limits(Limits(new_interface=True, min_agreement=_SAME_MODEL))
         async with self._bench:
             terms = Terms(limits, baseline, lenient=True)
             return await self._admit(manifest, release, blobs, terms, job)
@@ -64,24 +65,25 @@ class Installer:
             return await examiner.retest(service.slot, release.samples)
 
     async def _terms(self, service: Service, release: Release) -> Terms:
-        baseline, serving = await service.baseline(), self._board.ledger[service.name].serving
+        baseline, serving = await service.baseline(), self._board.state_file[service.name].serving
         other_samples = serving and release.samples and release.samples.sha256 not in serving.files
         usual = baseline.placement.accuracy if baseline and other_samples else None
         return Terms(release.limits, baseline, usual, release.score)
 
     def _require_room(self, name: str) -> None:
-        others = [n for n, r in self._board.ledger.records.items() if r.serving and n != name]
+        others = [n for n, r in self._board.state_file.records.items() if r.serving and n != name]
         if self._board.config.serial and others:
             text = f"a microcontroller holds one model, and this one has {others[0]}. Remove that."
             raise Refused([Reason("one-model", text)])
 
-    def _require_own_tpu(self, service: Service, release: Release) -> None:
-        """The check's refusal would be final, and a TPU that has served here may be back soon."""
-        served = service.prepared(self._board.ledger[service.name].serving)
-        had_tpu = served is not None and served.placements[0].backend == "edgetpu"
-        needs_tpu = all(variant.kind == "edgetpu" for variant in release.variants)
-        if had_tpu and needs_tpu and not self._board.has_tpu:
-            raise Fault("no-tpu", "the release runs only on an Edge TPU, and this board's is away")
+    def _require_own_accelerator(self, service: Service, release: Release) -> None:
+        """The check's refusal would be final, and one that has served here may be back soon."""
+        if served := service.prepared(self._board.state_file[service.name].serving):
+            backend = served.placements[0].runs_on
+            needed = all(variant.kind == backend.kind for variant in release.variants)
+            if needed and backend.kind != CPU and not self._board.has(backend):
+                text = f"the release runs only on {backend.title}, and this board's is away"
+                raise Fault(backend.absent, text)
 
     async def _admit(
         self,

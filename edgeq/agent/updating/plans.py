@@ -7,7 +7,8 @@ from dataclasses import replace
 from edgeq.agent.board import Board
 from edgeq.agent.config import require_sound
 from edgeq.agent.faults import reason_for
-from edgeq.agent.ledger import DurableFile
+from edgeq.agent.state_file import DurableFile
+from edgeq.formats import TooNew
 from edgeq.ota.errors import Malformed, Untrusted
 from edgeq.ota.messages import Reason
 from edgeq.ota.trust import Goal, Trusted
@@ -29,7 +30,7 @@ class Plans:
     def offer(self, bundle: bytes) -> None:
         try:
             self._believe(self.trusted.update(bundle, time.time()))
-        except (Malformed, Untrusted) as error:
+        except (Malformed, TooNew, Untrusted) as error:
             if not self._rejection or self._rejection[0] != reason_for(error):
                 log.warning("a plan was refused: %s", error)
             self._rejection = reason_for(error), time.monotonic()

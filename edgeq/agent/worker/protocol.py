@@ -14,7 +14,9 @@ import select
 import socket
 import struct
 from time import perf_counter
-from typing import Any, Sequence
+from typing import Any, Sequence, TypeVar
+
+_T = TypeVar("_T")
 
 VERSION = 1
 
@@ -104,3 +106,25 @@ class Waiter:
         byte = self._sock.recv(1)
         self._last = perf_counter() - start
         return byte
+
+
+class Failure(Exception):
+    """An error with a code that says whose fault it is."""
+
+    def __init__(self, code: str, text: str) -> None:
+        super().__init__(text)
+        self.code = code
+
+
+def failure(error: BaseException) -> dict[str, str]:
+    """An exception as a reply. The system's errors are the board's, and not the release's."""
+    boards = isinstance(error, OSError) and not isinstance(error, ConnectionError)
+    code = getattr(error, "code", "unavailable" if boards else "failed")
+    return {"error": str(error) or type(error).__name__, "code": code}
+
+
+def intact(content: _T | None, path: str) -> _T:
+    """What `edgeq.stored` read, unless it found damage."""
+    if content is None:
+        raise Failure(DAMAGED, f"the stored file {path[-64:][:12]} is damaged or gone")
+    return content

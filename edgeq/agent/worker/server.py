@@ -19,8 +19,8 @@ import socket
 import threading
 from typing import Any, NoReturn
 
-from .protocol import receive_line, send_line
-from .slot import Load, Slot, failure
+from .loaded import Load, Loaded
+from .protocol import failure, receive_line, send_line
 
 
 def serve(load: Load) -> NoReturn:
@@ -28,13 +28,13 @@ def serve(load: Load) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     control = socket.socket(fileno=0)
-    slots: dict[str, Slot] = {}
-    device = threading.Lock()  # one call at a time: runners, a TPU and a serial port all need that
+    slots: dict[str, Loaded] = {}
+    device = threading.Lock()  # one call at a time: runners and devices need that
 
     def obey(request: Any, descriptors: list[int]) -> dict[str, Any]:
         do, key = request["do"], request.get("key")
         if do == "load":
-            slots[key] = Slot(request["spec"], load, device)
+            slots[key] = Loaded(request["spec"], load, device)
             return {"memory_size": slots[key].memory_size}
         if do == "adopt":
             slots[key].adopt(request, *descriptors)

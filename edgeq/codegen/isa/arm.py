@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from edgeq.codegen.ir import Function, Var
-from edgeq.codegen.isa.base import Isa, Table
+from edgeq.codegen.isa.base import ByteTable, Isa
 from edgeq.codegen.isa.scaling import Scaler, Sums, WideScaler
 from edgeq.model.graph import Array
 
@@ -36,7 +36,7 @@ class Arm(Isa):
     def high_multiply(self, a: Var, b: Var) -> Var:
         return a.call("aarch64.neon.sqrdmulh", b) if a.lanes > 1 else super().high_multiply(a, b)
 
-    def table(self, entries: Array) -> Table:
+    def table(self, entries: Array) -> ByteTable:
         """tbl looks in up to 64 bytes, and gives 0 beyond them. tbx leaves what was there."""
         start, rising = self.varying(entries, 16)
         flat = int(rising[0]) if start > -128 else 0
@@ -60,7 +60,7 @@ class Arm(Isa):
             return find
 
         data = (rising ^ flat).tobytes() + bytes([flat] * 16)
-        return Table(data, len(rising) / 256 * self.table_cost, load)
+        return ByteTable(data, len(rising) / 256 * self.table_cost, load)
 
     def pause(self, f: Function) -> None:
         f.call("aarch64.isb", "void", 0, f.constant(15, "i32"))  # YIELD does nothing on these cores

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from edgeq.codegen.ir import Var
-from edgeq.codegen.isa.base import Product, Quads, Table
+from edgeq.codegen.isa.base import ByteTable, Product, Quads
 from edgeq.codegen.isa.float_scaler import FloatScaler
 from edgeq.codegen.isa.scaling import Scaler, Sums, WideScaler
 from edgeq.codegen.isa.words import Broadcast
@@ -42,7 +42,7 @@ class Avx512Vbmi(Avx512):
 
     features = Avx512.features + ",+avx512vbmi"
 
-    def table(self, entries: Array) -> Table:
+    def table(self, entries: Array) -> ByteTable:
         def load(data: Var) -> Callable[[Var], Var]:
             parts = [(data + 64 * k).load("i8", 64) for k in range(4)]
 
@@ -54,4 +54,4 @@ class Avx512Vbmi(Avx512):
 
             return find
 
-        return Table(entries.tobytes(), 2, load)
+        return ByteTable(entries.tobytes(), 2, load)

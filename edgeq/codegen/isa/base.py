@@ -20,7 +20,7 @@ Quads = tuple[Var, ...]  # a vector of quads, in whatever form `dot` wants
 Product = tuple[int, Quads, Quads]  # which total it is for, the activations and the weights
 
 
-class Table(NamedTuple):
+class ByteTable(NamedTuple):
     """A function of one byte."""
 
     data: bytes
@@ -146,7 +146,7 @@ class Isa(ABC):
         return self.narrow([vector + addend >> shift for vector in vectors])
 
     @abstractmethod
-    def table(self, entries: Array) -> Table:
+    def table(self, entries: Array) -> ByteTable:
         """`entries` has a byte for each raw byte."""
 
     def varying(self, entries: Array, unit: int) -> tuple[int, Array]:

@@ -100,6 +100,12 @@ class NeonA72(Neon):
         return constant
 
 
+class NeonDirect(Neon):
+    """Without Winograd, for a board on which its traffic to memory costs more than it saves."""
+
+    words = ()
+
+
 def _ahead(items: Iterator[_T]) -> Iterator[_T]:
     """The same items, each made two turns before it is given."""
     waiting = deque(islice(items, 2))

@@ -11,7 +11,7 @@ uses when the layer's constants prove it equal.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,10 +20,15 @@ from edgeq.codegen.ir import Var
 from edgeq.lowering.fixed_point import Requantize, saturate
 from edgeq.model.graph import Array
 
-if TYPE_CHECKING:
-    from edgeq.codegen.isa.base import Isa
-
 MAX_SUM = 2**30 - 2**12  # of products, before the bias
+
+
+class Narrowing(Protocol):
+    """The part of an `Isa` that scalers use."""
+
+    def offset(self, dtype: np.dtype[Any]) -> int: ...
+    def narrow(self, vectors: Sequence[Var]) -> Var: ...
+    def clamp(self, held: Var, low: int, high: int) -> Var: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +46,12 @@ class Sums:
 
     @classmethod
     def of(
-        cls, isa: "Isa", requantize: Requantize, bias: ArrayLike, least: ArrayLike, most: ArrayLike
+        cls,
+        isa: Narrowing,
+        requantize: Requantize,
+        bias: ArrayLike,
+        least: ArrayLike,
+        most: ArrayLike,
     ) -> "Sums":
         parts = (requantize.multiplier, requantize.shift, bias, least, most)
         columns = np.broadcast_arrays(*(np.array(part, np.int64, ndmin=1) for part in parts))
@@ -68,7 +78,7 @@ class Scaler(ABC):
 
     fields: Array
 
-    def __init__(self, isa: "Isa", sums: Sums) -> None:
+    def __init__(self, isa: Narrowing, sums: Sums) -> None:
         self.isa, self.sums = isa, sums
 
     @abstractmethod
@@ -81,7 +91,7 @@ class Scaler(ABC):
 
 
 class WideScaler(Scaler):
-    def __init__(self, isa: "Isa", sums: Sums) -> None:
+    def __init__(self, isa: Narrowing, sums: Sums) -> None:
         super().__init__(isa, sums)
         grows, right = sums.shift >= 0, np.maximum(-sums.shift, 1)
         # A bias that could wrap the accumulator is added to the 64-bit product instead.

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from edgeq.codegen.ir import Function, Var
-from edgeq.codegen.isa.base import Isa, Table
+from edgeq.codegen.isa.base import ByteTable, Isa
 from edgeq.model.graph import Array
 
 
@@ -33,7 +33,7 @@ class X86(Isa):
         packed = f.call(to_uint8, "i8", self.width, *halves)
         return packed.view("i32").shuffle(np.arange(self.lanes).reshape(-1, 4).T.ravel()).view("i8")
 
-    def table(self, entries: Array) -> Table:
+    def table(self, entries: Array) -> ByteTable:
         """pshufb looks in 16 bytes, and gives 0 for a negative index. As an index is lowered by 16
         at a time up to eight parts answer, so each is stored as its difference from those before.
         """
@@ -53,7 +53,7 @@ class X86(Isa):
                 )
             return found
 
-        return Table(parts.tobytes(), len(parts), lambda data: partial(find, data))
+        return ByteTable(parts.tobytes(), len(parts), lambda data: partial(find, data))
 
     def pause(self, f: Function) -> None:
         f.call("x86.sse2.pause", "void", 0)

@@ -33,7 +33,7 @@ _REFUSALS = {
 
 
 @dataclass
-class Model:
+class Upload:
     data: bytes = field(repr=False)
     progress: Progress | None = None  # of any upload, in bytes
 
@@ -45,7 +45,7 @@ class Model:
 class Firmware:
     def __init__(self, line: Line) -> None:
         self.line, self.link = line, CheckedLink(line)
-        self._committed: Model | None = None
+        self._committed: Upload | None = None
         reply = self._persist(None, lambda: self.link.ask("capabilities"))
         self.input_bytes, self.most_tensors, self._chunk, arena, slot = (
             int(reply.value(name)) for name in ("input", "tensors", "chunk", "arena", "slot")
@@ -70,21 +70,21 @@ class Firmware:
         reply = self._persist(None, lambda: self.link.ask("hashes"))
         return reply.value("committed") or None, reply.values("spare")
 
-    def load(self, model: Model) -> None:
+    def load(self, model: Upload) -> None:
         """Put the model in the arena with fresh state. If it is in no slot, upload it first."""
         self._persist(model, lambda: self.link.ask(f"load {model.hash}"))
 
-    def reset(self, model: Model) -> None:
+    def reset(self, model: Upload) -> None:
         committed, others = self.hashes()
         if model.hash in (committed, *others):  # else its next upload starts it afresh anyway
             self.load(model)
 
-    def commit(self, model: Model) -> None:
+    def commit(self, model: Upload) -> None:
         if self.hashes()[0] != model.hash:  # committing loads it, which a running test would feel
             self._persist(model, lambda: self.link.ask(f"commit {model.hash}"))
         self._committed = model
 
-    def run(self, model: Model, inputs: bytes, output_bytes: int) -> tuple[bytes, float]:
+    def run(self, model: Upload, inputs: bytes, output_bytes: int) -> tuple[bytes, float]:
         """The outputs, end to end, and the seconds that the inference took."""
 
         def attempt() -> tuple[bytes, float]:
@@ -98,7 +98,7 @@ class Firmware:
 
         return self._persist(model, attempt)
 
-    def measure(self, model: Model | None, count: int, slow: float = SLOW) -> float:
+    def measure(self, model: Upload | None, count: int, slow: float = SLOW) -> float:
         """Seconds for one inference, of the committed model if none is given."""
         digest = model.hash if model else self.hashes()[0]
         if not digest:
@@ -106,7 +106,7 @@ class Firmware:
         reply = self._persist(model, lambda: self.link.ask(f"run {digest} {count}", slow))
         return int(reply.value("micros")) / 1e6 / count
 
-    def _persist(self, model: Model | None, operation: Callable[[], _T]) -> _T:
+    def _persist(self, model: Upload | None, operation: Callable[[], _T]) -> _T:
         crashes, missing = 0, False
         for _ in range(_TRIES):
             try:
@@ -128,7 +128,7 @@ class Firmware:
             "Check its power supply and its flash."
         )
 
-    def _upload(self, model: Model) -> None:
+    def _upload(self, model: Upload) -> None:
         size = len(model.data)
         offset = int(self.link.ask(f"upload {model.hash} {size}").value("offset"))
         while offset < size:

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from edgeq.device.mcu.firmware import Firmware, Model, Progress
+from edgeq.device.mcu.firmware import Firmware, Progress, Upload
 from edgeq.device.mcu.line import SLOW, Line
 from edgeq.device.mcu.stock import StockFirmware
 from edgeq.errors import Finding, ModelRejected, UsageError
@@ -43,7 +43,7 @@ def open_runner(
     runner = SerialRunner(port)
     try:
         if model is not None:
-            runner.load(Model(model, progress))
+            runner.load(Upload(model, progress))
     except BaseException:
         runner.close()
         raise
@@ -74,13 +74,13 @@ def identify(line: Line) -> Firmware | StockFirmware:
 
 
 class SerialRunner(Runner):
-    backend = "serial"
+    backend, holds_one_model = "serial", True
 
     def __init__(self, port: str) -> None:
         super().__init__((), ())
-        self.last_seconds = 0.0  # of the last inference, by the microcontroller's clock
+        self._seconds = 0.0  # of the last inference, by the microcontroller's clock
         self._port, self._closed = port, False
-        self._model: Model | None = None
+        self._model: Upload | None = None
         if port not in _devices:
             line = Line(port)
             try:
@@ -94,7 +94,11 @@ class SerialRunner(Runner):
         if isinstance(self.firmware, StockFirmware):
             self.backend = "serial, built-in model"
 
-    def load(self, model: Model) -> None:
+    @property
+    def last_seconds(self) -> float:
+        return self._seconds
+
+    def load(self, model: Upload) -> None:
         graph = read_model(model.data)
         main = graph.main
         self.inputs, self.outputs = (
@@ -122,7 +126,7 @@ class SerialRunner(Runner):
                 return self._run_stock(self.firmware, inputs)
             sizes = [_nbytes(spec) for spec in self.outputs]
             joined = b"".join(array.tobytes() for array in inputs)
-            data, self.last_seconds = self.firmware.run(self._model, joined, sum(sizes))
+            data, self._seconds = self.firmware.run(self._model, joined, sum(sizes))
         parts = np.split(np.frombuffer(data, np.uint8), np.cumsum(sizes)[:-1])
         return [
             part.copy().view(spec.dtype).reshape(spec.shape)
@@ -130,7 +134,7 @@ class SerialRunner(Runner):
         ]
 
     def _run_stock(self, firmware: StockFirmware, inputs: list[Array]) -> list[Array]:
-        values, self.last_seconds = firmware.run(inputs)
+        values, self._seconds = firmware.run(inputs)
         sizes = [prod(spec.shape) for spec in self.outputs]
         if len(values) != sum(sizes):
             raise firmware.mismatch(f"it gives {len(values)} results, not {sum(sizes)}")
@@ -143,13 +147,13 @@ class SerialRunner(Runner):
 
     def measure(self, count: int) -> float:
         """Seconds for one inference, as the mean of `count` by the microcontroller's own clock."""
-        slow = SLOW + 2 * count * self.last_seconds
+        slow = SLOW + 2 * count * self._seconds
         with self._turn:
             if isinstance(self.firmware, StockFirmware):
-                self.last_seconds = self.firmware.measure(count, slow)
+                self._seconds = self.firmware.measure(count, slow)
             else:
-                self.last_seconds = self.firmware.measure(self._model, count, slow)
-        return self.last_seconds
+                self._seconds = self.firmware.measure(self._model, count, slow)
+        return self._seconds
 
     def reset(self) -> None:
         if self._model and isinstance(self.firmware, Firmware):

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from edgeq.fleet.status_values import Status
-from edgeq.fleet.wording import OUTCOMES
+from edgeq.fleet.status.formatting import OUTCOMES
+from edgeq.fleet.status.values import FleetStatus
 
 MOST_VALUES = 16  # of a label that devices choose; the rest count as "other"
 
 
 class FleetMetrics(Collector):
-    def __init__(self, status: Status, messages: Mapping[str, int]) -> None:
+    def __init__(self, status: FleetStatus, messages: Mapping[str, int]) -> None:
         self._status, self._messages = status, messages
 
     def collect(self) -> Iterator[Metric]:

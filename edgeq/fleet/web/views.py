@@ -14,13 +14,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from edgeq.fleet import wording
-from edgeq.fleet.devices import Record, load_record
-from edgeq.fleet.folder import Fleet
-from edgeq.fleet.history import History, Period
-from edgeq.fleet.ledger import Ledger
-from edgeq.fleet.status import device_status, fleet_status
-from edgeq.fleet.status_values import DeviceStatus, Latency, Status
+from edgeq.fleet.status import formatting
+from edgeq.fleet.status.gather import device_status, fleet_status
+from edgeq.fleet.status.values import DeviceStatus, FleetStatus, Latency
+from edgeq.fleet.storage.devices import DeviceRecord, load_record
+from edgeq.fleet.storage.folder import Fleet
+from edgeq.fleet.storage.history import History, Period
+from edgeq.fleet.storage.ledger import Ledger
 from edgeq.fleet.web import charts
 from edgeq.fleet.web.metrics import FleetMetrics
 from edgeq.ota.plan import Device, matches, parse_selector
@@ -33,7 +33,7 @@ class Views:
     def __init__(self, folder: Path, messages: Mapping[str, int]) -> None:
         self._folder, self._messages = folder, messages
         self._lock = threading.Lock()
-        self._latest: Status | None = None
+        self._latest: FleetStatus | None = None
         self._good_until = 0.0
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__ or ""),
@@ -42,7 +42,7 @@ class Views:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        self._templates.globals["say"] = wording
+        self._templates.globals["say"] = formatting
 
     def overview(self, request: Request) -> Response:
         status = self._status()
@@ -53,12 +53,12 @@ class Views:
             troubled=sum(device.online and bool(device.problems) for device in status.devices),
             boards=charts.board_health(status.devices),
             comparisons=charts.comparisons(status.releases),
-            devices=sorted(status.devices, key=wording.urgency)[:8],
+            devices=sorted(status.devices, key=formatting.urgency)[:8],
         )
 
     def devices(self, request: Request) -> Response:
         found, page = self._find(request)
-        shown = sorted(found, key=wording.urgency)[page * PAGE : (page + 1) * PAGE]
+        shown = sorted(found, key=formatting.urgency)[page * PAGE : (page + 1) * PAGE]
         pages = -(-len(found) // PAGE)
         query = request.query_params.get("q", "")
         return self._page(
@@ -115,7 +115,7 @@ class Views:
         text = generate_latest(FleetMetrics(self._status(), self._messages))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
-    def _status(self) -> Status:
+    def _status(self) -> FleetStatus:
         """Shared between callers, and made afresh in a tenth of the server's time at most."""
         with self._lock:
             if self._latest is None or time.monotonic() > self._good_until:
@@ -139,7 +139,7 @@ class Views:
             return [d for d in devices if matches(selector, Device(d.id, d.labels, ""))], int(page)
         return [device for device in devices if query.lower() in device.id.lower()], int(page)
 
-    def _device(self, request: Request) -> tuple[DeviceStatus, Record]:
+    def _device(self, request: Request) -> tuple[DeviceStatus, DeviceRecord]:
         id = request.path_params["id"]
         with Fleet(self._folder) as fleet:
             if record := load_record(fleet.db, id):

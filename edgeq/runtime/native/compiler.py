@@ -22,11 +22,18 @@ from edgeq.model.spec import TensorSpec
 from edgeq.runtime.native.arena import Address, Buffer, pack
 from edgeq.runtime.native.driver import driver
 from edgeq.runtime.native.entry import Entry
-from edgeq.runtime.native.executable import Executable, Field, HostStep, Layer, Place, Region
+from edgeq.runtime.native.executable import (
+    CallField,
+    Executable,
+    HostStep,
+    LayerCalls,
+    Place,
+    Region,
+)
 from edgeq.runtime.native.kernels.kernel import ALIGNMENT, OVERREAD, round_up
-from edgeq.runtime.native.plan import Plan
+from edgeq.runtime.native.plan import KernelPlan
 from edgeq.runtime.native.prepare import prepare
-from edgeq.runtime.native.schedule import Record, Task
+from edgeq.runtime.native.schedule import KernelCall, PlacedKernel
 
 Word = tuple[Region, int]
 Placement = Callable[[Sequence[Buffer]], int]  # sets offsets, and returns the size of the region
@@ -47,12 +54,12 @@ def compile_model(
     placements: tuple[Placement, Placement] = (pack, end_to_end),  # of the arena and of constants
 ) -> Executable:
     graph = read_model(model)
-    plan = Plan(prepare(lower(graph, shapes), ISAS[isa]), ISAS[isa], threads)
+    plan = KernelPlan(prepare(lower(graph, shapes), ISAS[isa]), ISAS[isa], threads)
     return _Assembler(plan, placements).executable(graph, model)
 
 
 class _Assembler:
-    def __init__(self, plan: Plan, placements: tuple[Placement, Placement]) -> None:
+    def __init__(self, plan: KernelPlan, placements: tuple[Placement, Placement]) -> None:
         self.plan, self.words = plan, list[Word]()
         constants = [buffer for buffer in plan.buffers if buffer.region == Region.CONSTANTS]
         self.arena_bytes = placements[0]([b for b in plan.buffers if b.region == Region.ARENA])
@@ -61,7 +68,7 @@ class _Assembler:
             self.constants[buffer.offset :][: buffer.size] = np.frombuffer(buffer.data, np.uint8)
         lanes = [lane for stage in plan.stages if not isinstance(stage, Step) for lane in stage]
         self.lanes = max((len(s) for s in plan.stages if not isinstance(s, Step)), default=1)
-        self.calls: dict[Task | Step, list[int]] = defaultdict(list)
+        self.calls: dict[PlacedKernel | Step, list[int]] = defaultdict(list)
         self.code, self.offsets, self.entries = self._generate(
             list(dict.fromkeys(record.code for lane in lanes for record in lane))
         )
@@ -111,7 +118,7 @@ class _Assembler:
         table: list[Word] = []
         runs: list[tuple[int, bool] | HostStep] = []
         for in_numpy, group in groupby(self.plan.stages, lambda stage: isinstance(stage, Step)):
-            stages: list[list[list[Record]]] = []
+            stages: list[list[list[KernelCall]]] = []
             for stage in group:
                 if isinstance(stage, Step):
                     self.calls[stage] = []
@@ -133,12 +140,12 @@ class _Assembler:
             for run in runs
         )
 
-    def _records(self, lane: list[Record]) -> Word:
+    def _records(self, lane: list[KernelCall]) -> Word:
         """Writes them as a linked list, and returns its head."""
         head = (Region.WORDS, 8 * len(self.words))
         for record in lane:
             task, rows, blocks = record.task, record.rows, record.blocks
-            following = 8 * (len(self.words) + Field.INPUTS + len(record.inputs))
+            following = 8 * (len(self.words) + CallField.INPUTS + len(record.inputs))
             operands = (
                 record.output,
                 Address(task.constants),
@@ -158,10 +165,10 @@ class _Assembler:
         self.words += words
         return len(self.words) - len(words)
 
-    def _layer(self, unit: Task | Step) -> Layer:
+    def _layer(self, unit: PlacedKernel | Step) -> LayerCalls:
         if isinstance(unit, Step):
-            return Layer(unit.place, "numpy", self._host_step(unit))
-        return Layer(unit.place, unit.kernel.name, tuple(self.calls[unit]))
+            return LayerCalls(unit.place, "numpy", self._host_step(unit))
+        return LayerCalls(unit.place, unit.kernel.name, tuple(self.calls[unit]))
 
     def _host_step(self, step: Step) -> HostStep:
         inputs, outputs = (tuple(map(self._place, side)) for side in (step.inputs, step.outputs))

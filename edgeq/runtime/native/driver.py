@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from edgeq.codegen.ir import Function, Index, Var
 from edgeq.codegen.isa.base import Isa
-from edgeq.runtime.native.executable import Field, Pool
+from edgeq.runtime.native.executable import CallField, ThreadWords
 
 STAGE_BITS = 20
 _STAGE_MASK = (1 << STAGE_BITS) - 1
@@ -35,14 +35,14 @@ def _run(isa: Isa, lanes: int) -> Function:
     if lanes == 1:
         _records(table + first * _stage_bytes(1), 0)
         return f
-    job = ((pool + Pool.SERIAL).load("i64") + (1 << STAGE_BITS)) & ~_STAGE_MASK | first
-    (pool + Pool.SERIAL).store(job)
+    job = ((pool + ThreadWords.SERIAL).load("i64") + (1 << STAGE_BITS)) & ~_STAGE_MASK | first
+    (pool + ThreadWords.SERIAL).store(job)
     for _ in f.when((segment + 24).load("i64").compare("ne", 0)):
         _post(isa, pool, job)
 
     def work(stage: Var, ticket: Var, width: Var) -> None:
         _records(stage, 0)
-        (pool + Pool.DONE).store(ticket, "release")
+        (pool + ThreadWords.DONE).store(ticket, "release")
         for _ in f.when(width.compare("sgt", 1)):
             for lane in f.range(1, width):
                 _try_lane(pool, stage, ticket, lane)
@@ -63,15 +63,15 @@ def _serve(isa: Isa, lanes: int) -> Function:
 
     state, stopped = [f.index(0), f.index(0)], list[Var]()  # the last job, and spins since
     for _ in f.repeat(state, stopped):
-        job = (pool + Pool.JOB).load("i64", ordering="seq_cst")
+        job = (pool + ThreadWords.JOB).load("i64", ordering="seq_cst")
         for _ in f.when(job.compare("sgt", state[0]), state):
             _stages(isa, lanes, pool, table, job, work)
             state[:] = job, f.index(0)
         state[1] = _spin(isa, pool, state[1])
         for _ in f.when(state[1].compare("sge", _SPINS_BEFORE_SLEEP) & job.compare("sge", 0)):
-            _atomic("add", pool + Pool.SLEEPERS, 1)
-            _system(pool, isa.futex_call, pool + Pool.JOB, _FUTEX_WAIT, job & 0xFFFFFFFF)
-            _atomic("sub", pool + Pool.SLEEPERS, 1)
+            _atomic("add", pool + ThreadWords.SLEEPERS, 1)
+            _system(pool, isa.futex_call, pool + ThreadWords.JOB, _FUTEX_WAIT, job & 0xFFFFFFFF)
+            _atomic("sub", pool + ThreadWords.SLEEPERS, 1)
         stopped.append(job.compare("slt", 0))
     return f
 
@@ -83,11 +83,11 @@ def _stop(isa: Isa) -> Function:
 
 
 def _post(isa: Isa, pool: Var, job: Var) -> None:
-    (pool + Pool.JOB).store(job, "seq_cst")
+    (pool + ThreadWords.JOB).store(job, "seq_cst")
     for _ in pool.function.when(
-        (pool + Pool.SLEEPERS).load("i64", ordering="seq_cst").compare("ne", 0)
+        (pool + ThreadWords.SLEEPERS).load("i64", ordering="seq_cst").compare("ne", 0)
     ):
-        _system(pool, isa.futex_call, pool + Pool.JOB, _FUTEX_WAKE, 2**31 - 1)
+        _system(pool, isa.futex_call, pool + ThreadWords.JOB, _FUTEX_WAKE, 2**31 - 1)
 
 
 def _stage_bytes(lanes: int) -> int:
@@ -107,7 +107,9 @@ def _stages(
         for lane in f.range(0, width):
             spins, done = [f.index(0)], list[Var]()
             for _ in f.repeat(spins, done):
-                latest = (pool + Pool.DONE + lane * Pool.LANE).load("i64", ordering="acquire")
+                latest = (pool + ThreadWords.DONE + lane * ThreadWords.LANE).load(
+                    "i64", ordering="acquire"
+                )
                 for _ in f.when(latest.compare("slt", ticket), spins):
                     spins[0] = _spin(isa, pool, spins[0])
                 done.append(latest.compare("sge", ticket))
@@ -115,18 +117,18 @@ def _stages(
 
 
 def _try_lane(pool: Var, stage: Var, ticket: Var, lane: Index) -> None:
-    f, claimed = pool.function, pool + Pool.CLAIMED + lane * Pool.LANE
+    f, claimed = pool.function, pool + ThreadWords.CLAIMED + lane * ThreadWords.LANE
     for _ in f.when(claimed.load("i64", ordering="monotonic").compare("slt", ticket)):
         for _ in f.when(_atomic("max", claimed, ticket).compare("slt", ticket)):
             _records(stage, lane)
-            (pool + Pool.DONE + lane * Pool.LANE).store(ticket, "release")
+            (pool + ThreadWords.DONE + lane * ThreadWords.LANE).store(ticket, "release")
 
 
 def _records(stage: Var, lane: Index) -> None:
     f, state, ended = stage.function, [(stage + 16 + lane * 8).load("ptr")], list[Var]()
     for _ in f.repeat(state, ended):
-        f.call((state[0] + 8 * Field.FUNCTION).load("ptr"), "void", 0, state[0])
-        state[0] = (state[0] + 8 * Field.NEXT).load("ptr")
+        f.call((state[0] + 8 * CallField.FUNCTION).load("ptr"), "void", 0, state[0])
+        state[0] = (state[0] + 8 * CallField.NEXT).load("ptr")
         ended.append(state[0].convert("ptrtoint", "i64").compare("eq", 0))
 
 
@@ -147,4 +149,4 @@ def _atomic(operation: str, pointer: Var, value: Index) -> Var:
 def _system(pool: Var, *arguments: Index) -> None:
     """libc's syscall(), which the loader leaves in the pool. The last 0 is "no timeout"."""
     f = pool.function
-    f.call((pool + Pool.SYSCALL).load("ptr"), "i64", 0, *map(f.index, (*arguments, 0)))
+    f.call((pool + ThreadWords.SYSCALL).load("ptr"), "i64", 0, *map(f.index, (*arguments, 0)))

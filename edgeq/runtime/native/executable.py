@@ -24,7 +24,7 @@ class Region(IntEnum):
     POOL = 5
 
 
-class Field(IntEnum):
+class CallField(IntEnum):
     """The 64-bit words of a record, which describes one call of a kernel."""
 
     FUNCTION = 0
@@ -39,7 +39,7 @@ class Field(IntEnum):
     INPUTS = 9
 
 
-class Pool:
+class ThreadWords:
     """Byte offsets in the memory that threads share. What different threads write is far apart."""
 
     SYSCALL = 0
@@ -78,7 +78,7 @@ class HostStep(NamedTuple):
     outputs: tuple[Place, ...]
 
 
-class Layer(NamedTuple):
+class LayerCalls(NamedTuple):
     """For profiles: a kernel's records, as positions among the words, or a step in NumPy."""
 
     place: str
@@ -93,7 +93,7 @@ class Executable:
     variables: tuple[tuple[Place, Array], ...]  # with their initial values
     # An inference is these in order. A number is the word at which a run of stages is described.
     segments: tuple[int | HostStep, ...]
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerCalls, ...]
     words: Array  # int64: segments, stages and records
     regions: Array  # what each word is an offset into
     code: bytes

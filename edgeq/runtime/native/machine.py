@@ -14,12 +14,12 @@ from edgeq.lowering.program import Primitive
 from edgeq.model.graph import Array
 from edgeq.runtime.native.executable import (
     ENTRY_WORDS,
+    CallField,
     Executable,
-    Field,
     HostStep,
     Place,
-    Pool,
     Region,
+    ThreadWords,
 )
 
 _Function = ctypes.CFUNCTYPE(None)  # ctypes lets go of the GIL around these
@@ -35,8 +35,8 @@ class Machine:
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
         code = executable_pages(executable.code)
-        pool = pages(Pool.CLAIMED + Pool.LANE * executable.lanes)
-        pool.view(np.int64)[Pool.SYSCALL // 8] = _symbol("syscall")
+        pool = pages(ThreadWords.CLAIMED + ThreadWords.LANE * executable.lanes)
+        pool.view(np.int64)[ThreadWords.SYSCALL // 8] = _symbol("syscall")
         self._words = executable.words.copy()
         self.regions = {
             Region.CODE: code,
@@ -66,7 +66,7 @@ class Machine:
         return partial(_run_in_numpy, step.primitive, inputs, outputs)
 
     def kernel_call(self, record: int) -> Callable[[], None]:
-        function = _Function(int(self._words[record + Field.FUNCTION]))
+        function = _Function(int(self._words[record + CallField.FUNCTION]))
         return partial(function, _pointer(self._words[record:]))
 
     def driver_call(self, name: str, segment: int = 0) -> Callable[..., None]:

@@ -26,7 +26,7 @@ from edgeq.runtime.native.kernels import (
 from edgeq.runtime.native.kernels.kernel import Kernel
 from edgeq.runtime.native.layout import Depthwise
 from edgeq.runtime.native.prepare import InNumpy
-from edgeq.runtime.native.schedule import Record, Task, continues, lanes_for
+from edgeq.runtime.native.schedule import KernelCall, PlacedKernel, continues, lanes_for
 from edgeq.runtime.native.tracing import View
 
 _KERNELS: dict[type, Callable[[Isa, Step, Any], Kernel]] = {
@@ -48,10 +48,10 @@ _KERNELS: dict[type, Callable[[Isa, Step, Any], Kernel]] = {
     winograd.Winograd: winograd.convolve,
 }
 
-Stage = list[list[Record]] | Step  # lanes of kernel calls, or a step for NumPy
+Stage = list[list[KernelCall]] | Step  # lanes of kernel calls, or a step for NumPy
 
 
-class Plan:
+class KernelPlan:
     def __init__(self, program: Program, isa: Isa, threads: int) -> None:
         self.isa, self._addresses = isa, dict[Value, Address]()
         self.program = program = self._with_updates(program)
@@ -96,17 +96,17 @@ class Plan:
             copy(after, before)
         return replace(program, outputs=outputs, steps=tuple(steps))
 
-    def _chains(self, steps: list[Step], threads: int) -> list[list[Task] | Step]:
+    def _chains(self, steps: list[Step], threads: int) -> list[list[PlacedKernel] | Step]:
         read = (*self.program.outputs, *(value for step in steps for value in step.inputs))
         readers = Counter(self.address(value).buffer for value in read)
-        units: list[list[Task] | Step] = []
+        units: list[list[PlacedKernel] | Step] = []
         for step in steps:
             if isinstance(step.primitive, InNumpy):
                 units.append(step)
                 continue
             kernel = _KERNELS[type(step.primitive)](self.isa, step, step.primitive)
             inputs, output = tuple(map(self.address, step.inputs)), self.address(step.output)
-            task = Task(
+            task = PlacedKernel(
                 step.place,
                 kernel,
                 _constant(kernel.code.constants),

@@ -12,10 +12,12 @@ from edgeq.runtime.runner import Runner, checked_inputs
 _MOST_SHAPES = 8  # kept loaded, for a model whose input shapes vary
 
 
-def load(model: bytes, threads: int = 1, shapes: Sequence[Shape] | None = None) -> "NativeRunner":
+def load(
+    model: bytes, threads: int = 1, shapes: Sequence[Shape] | None = None, isa: str | None = None
+) -> "NativeRunner":
     """For a model that has passed the check."""
     compiler = "edgeq.runtime.native.compiler"
-    executable = cache.load(compiler, model, instruction_set(), threads, shapes)
+    executable = cache.load(compiler, model, isa or instruction_set(), threads, shapes)
     return NativeRunner(executable, threads)
 
 

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from edgeq.runtime.native.arena import Address, Buffer
-from edgeq.runtime.native.kernels.kernel import OVERREAD, Call, Kernel, ceil_div, round_up
+from edgeq.runtime.native.kernels.kernel import OVERREAD, Kernel, KernelCode, ceil_div, round_up
 
 # Bytes between two layers. Threads gain sooner, since a window never changes cores.
 FUSED_FOR_CACHE, FUSED_FOR_THREADS = 96 << 10, 8 << 10
@@ -22,7 +22,7 @@ LANE_CYCLES = 8000  # less work than this does not pay for meeting another threa
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class PlacedKernel:
     """A kernel, and where its operands are when it runs whole."""
 
     place: str
@@ -41,9 +41,9 @@ class Task:
         return self.kernel.reads(rows.start, rows.stop)
 
 
-class Record(NamedTuple):
-    task: Task
-    code: Call
+class KernelCall(NamedTuple):
+    task: PlacedKernel
+    code: KernelCode
     rows: range
     blocks: range
     inputs: tuple[Address, ...]
@@ -51,7 +51,7 @@ class Record(NamedTuple):
     scratch: Buffer
 
 
-def continues(chain: Sequence[Task], task: Task, threads: int) -> bool:
+def continues(chain: Sequence[PlacedKernel], task: PlacedKernel, threads: int) -> bool:
     """Whether `task` should join the chain, given that it is the only reader of its output."""
     before, longer = chain[-1], [*chain, task]
     if not (before.kernel.reads and task.kernel.reads and task.inputs[0] == before.output):
@@ -71,11 +71,11 @@ def continues(chain: Sequence[Task], task: Task, threads: int) -> bool:
     return count == 1 or slowest * count <= _MOST_OVERLAP * sum(t.kernel.cost for t in longer)
 
 
-def _lane_count(chain: Sequence[Task], threads: int) -> int:
+def _lane_count(chain: Sequence[PlacedKernel], threads: int) -> int:
     return max(min(threads, int(sum(task.kernel.cost for task in chain) // LANE_CYCLES)), 1)
 
 
-def _extents(chain: Sequence[Task], rows: range) -> list[range]:
+def _extents(chain: Sequence[PlacedKernel], rows: range) -> list[range]:
     """The rows of each task that these rows of the last one need."""
     extents = [rows]
     for before, task in reversed(list(pairwise(chain))):
@@ -83,7 +83,9 @@ def _extents(chain: Sequence[Task], rows: range) -> list[range]:
     return extents
 
 
-def lanes_for(chain: Sequence[Task], threads: int, slide: Call) -> list[list[Record]]:
+def lanes_for(
+    chain: Sequence[PlacedKernel], threads: int, slide: KernelCode
+) -> list[list[KernelCall]]:
     last, count = chain[-1].kernel, _lane_count(chain, threads)
     rows, blocks = [range(last.rows)], [range(last.blocks)]
     # Divide whichever is larger, so that less has to be in both cores' caches.
@@ -103,9 +105,11 @@ def _shares(total: int, grain: int, count: int) -> list[range]:
 
 
 class _Lane:
-    def __init__(self, chain: Sequence[Task], rows: range, blocks: range, slide: Call) -> None:
+    def __init__(
+        self, chain: Sequence[PlacedKernel], rows: range, blocks: range, slide: KernelCode
+    ) -> None:
         self.chain, self.blocks, self.slide = chain, blocks, slide
-        self.records: list[Record] = []
+        self.records: list[KernelCall] = []
         self.scratch = Buffer(max(task.kernel.scratch for task in chain))
         self.remaining = _extents(chain, rows)
         # For each task but the last: its window, and which byte of the whole tensor starts it.
@@ -137,7 +141,7 @@ class _Lane:
             window.size = max(window.size, rows.stop * task.row_bytes - self.bases[k] + OVERREAD)
             output = Address(window, -self.bases[k])
         self.records.append(
-            Record(task, task.kernel.code, rows, blocks, inputs, output, self.scratch)
+            KernelCall(task, task.kernel.code, rows, blocks, inputs, output, self.scratch)
         )
 
     def _slide(self, k: int, keep: int, end: int) -> None:
@@ -150,12 +154,14 @@ class _Lane:
             )
             moved = range(end - keep)
             self.records.append(
-                Record(self.chain[k], self.slide, moved, range(1), (source,), target, self.scratch)
+                KernelCall(
+                    self.chain[k], self.slide, moved, range(1), (source,), target, self.scratch
+                )
             )
         self.bases[k] = keep
 
 
-def _covering(task: Task, first: int, end: int) -> range:
+def _covering(task: PlacedKernel, first: int, end: int) -> range:
     """At least a grain of rows, which hold these bytes of the task's output."""
     grain = task.kernel.grain
     start = min(first // task.row_bytes, task.kernel.rows - grain)

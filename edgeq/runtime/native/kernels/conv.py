@@ -21,8 +21,8 @@ from edgeq.lowering.windows import Conv, Window
 from edgeq.model.graph import Array
 from edgeq.runtime.native.kernels.finish import Finish
 from edgeq.runtime.native.kernels.kernel import (
-    Call,
     Kernel,
+    KernelCode,
     Span,
     ceil_div,
     side_by_side,
@@ -148,7 +148,7 @@ def convolve(isa: Isa, step: Step, conv: Conv) -> Kernel:
 
 class _Convolution:
     def __init__(self, isa: Isa, step: Step, conv: Conv) -> None:
-        self.isa, self.step, self.f = isa, step, Call(len(step.inputs))
+        self.isa, self.step, self.f = isa, step, KernelCode(len(step.inputs))
         width, depths = step.inputs[0].shape[2], [x.shape[3] for x in step.inputs]
         self.shape = shape = Geometry(conv.window, width, sum(depths), len(conv.bias), conv.groups)
         self.parts = [replace(shape, depth=depth) for depth in depths]

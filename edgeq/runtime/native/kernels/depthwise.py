@@ -24,8 +24,8 @@ from edgeq.runtime.native.kernels import depthwise_long
 from edgeq.runtime.native.kernels.finish import Finish
 from edgeq.runtime.native.kernels.kernel import (
     OVERREAD,
-    Call,
     Kernel,
+    KernelCode,
     Span,
     ceil_div,
     round_up,
@@ -148,7 +148,7 @@ def depthwise(isa: Isa, step: Step, conv: Conv) -> Kernel:
 
 class _Depthwise:
     def __init__(self, isa: Isa, step: Step, conv: Conv) -> None:
-        self.isa, self.f, self.window = isa, Call(), conv.window
+        self.isa, self.f, self.window = isa, KernelCode(), conv.window
         self.batch, self.height, self.width, self.channels = step.inputs[0].shape
         self.tiling = tiling = best_tiling(isa, conv.window, self.width, self.channels)
         self.padding = conv.input_zero_point + isa.offset(step.inputs[0].dtype)

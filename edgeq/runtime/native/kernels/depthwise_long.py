@@ -18,8 +18,8 @@ from edgeq.lowering.windows import Conv
 from edgeq.model.graph import Array
 from edgeq.runtime.native.kernels.finish import Finish
 from edgeq.runtime.native.kernels.kernel import (
-    Call,
     Kernel,
+    KernelCode,
     Span,
     ceil_div,
     row_or,
@@ -30,7 +30,7 @@ from edgeq.runtime.native.kernels.kernel import (
 _MOST_TAPS, _WIDEST_MARGIN = 81, 8  # beyond these, the code would be too long
 
 
-class Tap(NamedTuple):
+class WeightedTap(NamedTuple):
     row: int
     column: int
     weights: Array  # for each channel
@@ -46,21 +46,21 @@ def depthwise(isa: Neon, step: Step, conv: Conv) -> Kernel:
     return _Depthwise(isa, step, conv).kernel()
 
 
-def _chains(isa: Neon, weights: Array) -> list[list[Tap]]:
+def _chains(isa: Neon, weights: Array) -> list[list[WeightedTap]]:
     """Taps in groups whose sum fits 16 bits. They go through two rows at a time, to share loads."""
     places = sorted(np.ndindex(weights.shape[1:]), key=lambda at: (at[0] // 2, at[1]))
-    chains: list[list[Tap]] = []
+    chains: list[list[WeightedTap]] = []
     for row, column in places:
         for piece in filter(np.any, isa.pieces(weights[:, row, column])):
             if not chains or (sum(abs(tap.weights) for tap in chains[-1]) + abs(piece)).max() > 255:
                 chains.append([])
-            chains[-1].append(Tap(row, column, piece))
+            chains[-1].append(WeightedTap(row, column, piece))
     return chains
 
 
 class _Depthwise:
     def __init__(self, isa: Neon, step: Step, conv: Conv) -> None:
-        self.isa, self.f, self.window = isa, Call(), conv.window
+        self.isa, self.f, self.window = isa, KernelCode(), conv.window
         self.batch, self.height, self.width, self.channels = step.inputs[0].shape
         self.slab = 16 if self.channels % 16 == 0 or self.channels > 48 else 8
         self.padding = conv.input_zero_point + isa.offset(step.inputs[0].dtype)
@@ -122,7 +122,7 @@ class _Depthwise:
         def field(number: int, vector: int) -> Var:
             return (constants + 16 * (number * vectors + vector)).load("i32", 4)
 
-        def pixel(tap: Tap, x: int) -> Var:
+        def pixel(tap: WeightedTap, x: int) -> Var:
             at = x * window.stride[1] + tap.column * window.dilation[1]
             if isinstance(left, int) and not 0 <= left + at < self.width:
                 return f.constant(self.padding, "i8", self.slab)

@@ -16,7 +16,7 @@ from edgeq.lowering.primitives import Add, Lookup, Multiply, Quantize
 from edgeq.lowering.program import Step
 from edgeq.model.graph import Array
 from edgeq.runtime.native.kernels.finish import byte_table, held_entries
-from edgeq.runtime.native.kernels.kernel import Call, Kernel, in_step
+from edgeq.runtime.native.kernels.kernel import Kernel, KernelCode, in_step
 
 _MOST_EXCEPTIONS = 6
 
@@ -31,7 +31,7 @@ class Repeating:
 
 class _Walk:
     def __init__(self, step: Step, width: int, periods: tuple[int | None, ...] = (None,)) -> None:
-        self.step, self.f, self.periods = step, Call(len(step.inputs)), periods
+        self.step, self.f, self.periods = step, KernelCode(len(step.inputs)), periods
         self.grain = min(width, step.output.size)
 
     def places(self) -> Iterator[tuple[list[Var], Var]]:

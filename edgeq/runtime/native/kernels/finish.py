@@ -6,26 +6,26 @@ from typing import Any, Self
 import numpy as np
 
 from edgeq.codegen.ir import Var
-from edgeq.codegen.isa.base import Isa, Table
+from edgeq.codegen.isa.base import ByteTable, Isa
 from edgeq.codegen.isa.scaling import Sums
 from edgeq.lowering.fixed_point import Requantize
 from edgeq.lowering.windows import Conv
 from edgeq.model.graph import Array
-from edgeq.runtime.native.kernels.kernel import Call, Span, store_spans
+from edgeq.runtime.native.kernels.kernel import KernelCode, Span, store_spans
 
 
 class Finish:
-    def __init__(self, isa: Isa, f: Call, requantize: Requantize, sums: Sums) -> None:
+    def __init__(self, isa: Isa, f: KernelCode, requantize: Requantize, sums: Sums) -> None:
         self.sums, self.scaler = sums, isa.scaler(sums)
         self.fields, self.scale = self.scaler.fields, self.scaler.scale
         self.cost = 0.0  # of the table, for each byte
-        self._table: tuple[Table, Var] | None = None
+        self._table: tuple[ByteTable, Var] | None = None
         if requantize.table is not None:
             table = byte_table(isa, held_entries(isa, requantize.table, [requantize.dtype]))
             self._table, self.cost = (table, f.keep(table.data)), table.cost / isa.width
 
     @classmethod
-    def of_conv(cls, isa: Isa, f: Call, conv: Conv, dtype: np.dtype[Any]) -> Self:
+    def of_conv(cls, isa: Isa, f: KernelCode, conv: Conv, dtype: np.dtype[Any]) -> Self:
         return cls(isa, f, conv.requantize, sums_of(isa, conv, dtype))
 
     def store(self, target: Var, spans: Sequence[Span], scaled: Sequence[Var]) -> None:
@@ -51,8 +51,8 @@ def held_entries(isa: Isa, table: Array, inputs: Sequence[np.dtype[Any]]) -> Arr
     return isa.hold(entries) if table.dtype in (np.int8, np.uint8) else entries
 
 
-def byte_table(isa: Isa, entries: Array) -> Table:
+def byte_table(isa: Isa, entries: Array) -> ByteTable:
     flips = entries.view(np.uint8) ^ np.arange(256)
     if (flips == flips[0]).all():
-        return Table(b"", 1, lambda _: lambda x: x ^ int(flips[0]))
+        return ByteTable(b"", 1, lambda _: lambda x: x ^ int(flips[0]))
     return isa.table(entries.view(np.uint8))

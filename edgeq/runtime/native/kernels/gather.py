@@ -13,7 +13,7 @@ import numpy as np
 from edgeq.codegen.isa.base import Isa
 from edgeq.lowering.program import Step, Value
 from edgeq.model.graph import Array
-from edgeq.runtime.native.kernels.kernel import Call, Kernel
+from edgeq.runtime.native.kernels.kernel import Kernel, KernelCode
 from edgeq.runtime.native.kernels.shuffle import shuffle
 from edgeq.runtime.native.kernels.strided import Axis, Box, Boxes, boxes, copy_run
 
@@ -68,7 +68,7 @@ def _as_box(read: Array, written: Array) -> Box | None:
 
 def _copy(isa: Isa, step: Step, sources: Array, offsets: Array, begins: Array) -> Kernel:
     """A loop for each length of run from each input, over a table of offsets."""
-    f, size, total = Call(len(step.inputs)), step.output.dtype.itemsize, len(sources)
+    f, size, total = KernelCode(len(step.inputs)), step.output.dtype.itemsize, len(sources)
     long = np.diff(begins, append=total) > LONGEST_RUN
     cuts = [
         np.arange(a, b, LONGEST_RUN) for a, b in np.stack([begins, [*begins[1:], total]], 1)[long]

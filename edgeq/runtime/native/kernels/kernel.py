@@ -13,13 +13,13 @@ import numpy as np
 from edgeq.codegen.ir import Function, Var
 from edgeq.lowering.windows import Window
 from edgeq.model.graph import Array
-from edgeq.runtime.native.executable import Field
+from edgeq.runtime.native.executable import CallField
 
 OVERREAD = 64
 ALIGNMENT = 64
 
 
-class Call(Function):
+class KernelCode(Function):
     """A kernel's code. Its argument is a record that says what to compute, from what, and where."""
 
     def __init__(self, inputs: int = 1) -> None:
@@ -28,12 +28,12 @@ class Call(Function):
         def field(position: int, kind: str) -> Var:
             return (self.parameters[0] + 8 * position).load(kind)
 
-        self.begin, self.end = field(Field.BEGIN, "i64"), field(Field.END, "i64")
-        self.first_block = field(Field.FIRST_BLOCK, "i64")
-        self.end_block = field(Field.END_BLOCK, "i64")
-        self.output, self.scratch = field(Field.OUTPUT, "ptr"), field(Field.SCRATCH, "ptr")
-        self.inputs = [field(Field.INPUTS + k, "ptr") for k in range(inputs)]
-        self.constants, self._kept = b"", field(Field.CONSTANTS, "ptr")
+        self.begin, self.end = field(CallField.BEGIN, "i64"), field(CallField.END, "i64")
+        self.first_block = field(CallField.FIRST_BLOCK, "i64")
+        self.end_block = field(CallField.END_BLOCK, "i64")
+        self.output, self.scratch = field(CallField.OUTPUT, "ptr"), field(CallField.SCRATCH, "ptr")
+        self.inputs = [field(CallField.INPUTS + k, "ptr") for k in range(inputs)]
+        self.constants, self._kept = b"", field(CallField.CONSTANTS, "ptr")
 
     def keep(self, data: bytes | Array) -> Var:
         """Adds to the kernel's constants, and returns where they will be."""
@@ -45,7 +45,7 @@ class Call(Function):
     def input(self, position: Var | int) -> Var:
         if isinstance(position, int):
             return self.inputs[position]
-        return (self.parameters[0] + (position + Field.INPUTS) * 8).load("ptr")
+        return (self.parameters[0] + (position + CallField.INPUTS) * 8).load("ptr")
 
     def blocks(self, count: int) -> Iterator[Var | int]:
         return self.range(self.first_block, self.end_block) if count > 1 else iter([0])
@@ -56,7 +56,7 @@ class Kernel:
     """The output is `rows` equal parts, and a call computes at least `grain` of them."""
 
     name: str
-    code: Call
+    code: KernelCode
     rows: int
     cost: float  # rough cycles for all rows
     grain: int = 1

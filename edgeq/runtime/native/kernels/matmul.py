@@ -19,7 +19,7 @@ from edgeq.lowering.program import Step
 from edgeq.lowering.windows import Window
 from edgeq.runtime.native.kernels.conv import Geometry, best_tile
 from edgeq.runtime.native.kernels.finish import Finish
-from edgeq.runtime.native.kernels.kernel import Call, Kernel, round_up
+from edgeq.runtime.native.kernels.kernel import Kernel, KernelCode, round_up
 
 
 def matmul(isa: Isa, step: Step, primitive: MatMul) -> Kernel:
@@ -30,7 +30,7 @@ class _Product:
     """A call takes some of the rows and some of the blocks of columns, in every matrix."""
 
     def __init__(self, isa: Isa, step: Step, primitive: MatMul) -> None:
-        self.isa, self.f, (a, b) = isa, Call(2), step.inputs
+        self.isa, self.f, (a, b) = isa, KernelCode(2), step.inputs
         (self.batch, self.rows, self.depth), self.columns = a.shape, b.shape[2]
         self.shape = Geometry(Window((1, 1), (self.rows, 1)), 1, self.depth, self.columns, 1)
         self.cost, self.tile = best_tile(isa, self.shape)

@@ -12,8 +12,8 @@ from edgeq.codegen.isa.scaling import Sums
 from edgeq.lowering.program import Step
 from edgeq.lowering.windows import AveragePool, MaxPool, SumPool, Window
 from edgeq.runtime.native.kernels.kernel import (
-    Call,
     Kernel,
+    KernelCode,
     ceil_div,
     store_spans,
     under_window,
@@ -27,7 +27,7 @@ class _Walk:
     """The loops that all pools share."""
 
     def __init__(self, isa: Isa, step: Step, window: Window) -> None:
-        self.isa, self.f, self.window = isa, Call(), window
+        self.isa, self.f, self.window = isa, KernelCode(), window
         self.batch, self.height, self.width, self.channels = step.inputs[0].shape
         self.count = min(self.channels, isa.width)
         self.lanes = max(1 << (self.count - 1).bit_length(), isa.lanes)

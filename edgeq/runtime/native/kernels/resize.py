@@ -10,8 +10,8 @@ from edgeq.lowering.primitives import Bilinear, Neighbours
 from edgeq.lowering.program import Step
 from edgeq.runtime.native.kernels.kernel import (
     OVERREAD,
-    Call,
     Kernel,
+    KernelCode,
     ceil_div,
     store_spans,
     vector_spans,
@@ -22,7 +22,7 @@ _Blend = Callable[[Var, Var, Var], Var]
 
 
 def bilinear(isa: Isa, step: Step, resize: Bilinear) -> Kernel:
-    f, offset = Call(), isa.offset(step.output.dtype)
+    f, offset = KernelCode(), isa.offset(step.output.dtype)
     batch, height, width, channels = step.inputs[0].shape
     _, rows, columns, _ = step.output.shape
     row_bytes, in_floats = width * channels, resize.rows.share.dtype.kind == "f"
@@ -70,7 +70,7 @@ def _table(axis: Neighbours, pitch: int) -> bytes:
 
 
 def _in_integers(
-    isa: Isa, f: Call, above: Var, below: Var, down: Var, count: int, step: Step
+    isa: Isa, f: KernelCode, above: Var, below: Var, down: Var, count: int, step: Step
 ) -> _Blend:
     """Blends the two rows into scratch first, which leaves two taps for each output."""
     offset, half = isa.offset(step.output.dtype), 1 << 19

@@ -9,7 +9,7 @@ from edgeq.codegen.ir import Var
 from edgeq.codegen.isa.base import Isa
 from edgeq.lowering.program import Step
 from edgeq.model.graph import Array
-from edgeq.runtime.native.kernels.kernel import Call, Kernel
+from edgeq.runtime.native.kernels.kernel import Kernel, KernelCode
 
 _MOST_LOADS = 6  # for one output vector
 
@@ -34,7 +34,7 @@ def shuffle(isa: Isa, step: Step, sources: Array, offsets: Array, period: int) -
     windows = [list(_windows(vector, width)) for vector in vectors]
     if max(map(len, windows)) > _MOST_LOADS:
         return None
-    f = Call(len(step.inputs))
+    f = KernelCode(len(step.inputs))
     for row in f.tiles(f.begin, f.end, grain):
         bases = {source: f.inputs[source] + row * stride for source, stride in strides.items()}
         for k, (vector, loads) in enumerate(zip(vectors, windows, strict=True)):

@@ -7,14 +7,14 @@ from edgeq.codegen.isa.base import Isa
 from edgeq.lowering.fixed_point import RECIPROCAL_START, RECIPROCAL_STEPS
 from edgeq.lowering.primitives import ArgMax, Softmax
 from edgeq.lowering.program import Step
-from edgeq.runtime.native.kernels.kernel import Call, Kernel, ceil_div, in_step, round_up
+from edgeq.runtime.native.kernels.kernel import Kernel, KernelCode, ceil_div, in_step, round_up
 
 _MOST_ROWS, _MOST_VALUES = 64, 2048  # at a time
 
 
 def softmax(isa: Isa, step: Step, primitive: Softmax) -> Kernel:
     """A few rows at a time, so that short ones fill vectors too."""
-    f, count = Call(), step.output.shape[-1]
+    f, count = KernelCode(), step.output.shape[-1]
     rows, lanes = step.output.size // count, min(isa.lanes, 1 << count.bit_length() - 1)
     together = 1 << min(rows, _MOST_ROWS, max(_MOST_VALUES // count, 1)).bit_length() - 1
     size, wide = round_up(together * count, isa.width), _widest(isa, count)
@@ -86,7 +86,7 @@ def _reciprocal(isa: Isa, x: Var) -> tuple[Var, Var]:
 
 def arg_max(isa: Isa, step: Step, primitive: ArgMax) -> Kernel:
     """Each byte becomes a key with its position, counted backwards, in the low bits."""
-    f, (rows, count, inner) = Call(), step.inputs[0].shape
+    f, (rows, count, inner) = KernelCode(), step.inputs[0].shape
     key, bits = ("i16", 8) if count <= 256 else ("i32", 24)
     last, size = (1 << bits) - 1, primitive.dtype.itemsize
     lanes = min(1 << (inner if inner > 1 else count).bit_length() - 1, isa.width // 2)

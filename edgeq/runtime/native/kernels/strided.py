@@ -8,7 +8,7 @@ from typing import NamedTuple
 from edgeq.codegen.ir import Index, Var
 from edgeq.codegen.isa.base import Isa, zipped
 from edgeq.lowering.program import Step
-from edgeq.runtime.native.kernels.kernel import OVERREAD, Call, Kernel, ceil_div
+from edgeq.runtime.native.kernels.kernel import OVERREAD, Kernel, KernelCode, ceil_div
 
 _SQUARE = 16
 
@@ -61,7 +61,7 @@ class Boxes:
 
 def boxes(isa: Isa, step: Step, primitive: Boxes) -> Kernel:
     """A row is a share of each box's outermost axis."""
-    f = Call(len(step.inputs))
+    f = KernelCode(len(step.inputs))
     rows = max(ceil_div(box.axes[0].size, box.tile[0]) for box in primitive.boxes)
     for source, box in zip(f.inputs, primitive.boxes, strict=True):
         size, tile = box.axes[0].size, box.tile[0]
@@ -125,7 +125,7 @@ class Border:
 
 
 def border(isa: Isa, step: Step, primitive: Border) -> Kernel:
-    f, top, fill = Call(), primitive.top, primitive.fill + isa.offset(step.output.dtype)
+    f, top, fill = KernelCode(), primitive.top, primitive.fill + isa.offset(step.output.dtype)
     (batch, height, width, channels), rows = step.inputs[0].shape, step.output.shape[1]
     pitch, left, inside = prod(step.output.shape[2:]), primitive.left * channels, width * channels
     for image in f.range(0, batch):
@@ -149,9 +149,9 @@ def border(isa: Isa, step: Step, primitive: Border) -> Kernel:
     return Kernel("pad", f, rows, cost, reads=reads if batch == 1 else None)
 
 
-def slide() -> Call:
+def slide() -> KernelCode:
     """Copies bytes toward the start of their own buffer, up to `OVERREAD` more than it is asked."""
-    f = Call()
+    f = KernelCode()
     for start in f.range(f.begin, f.end, OVERREAD):
         (f.output + start).store((f.inputs[0] + start).load("i8", OVERREAD))
     return f

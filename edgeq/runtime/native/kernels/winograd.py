@@ -29,8 +29,8 @@ from edgeq.lowering.windows import Conv, Window
 from edgeq.model.graph import Array
 from edgeq.runtime.native.kernels.finish import Finish, sums_of
 from edgeq.runtime.native.kernels.kernel import (
-    Call,
     Kernel,
+    KernelCode,
     Span,
     ceil_div,
     round_up,
@@ -181,7 +181,7 @@ def convolve(isa: Isa, step: Step, winograd: Winograd) -> Kernel:
 
 class _Convolution:
     def __init__(self, isa: Isa, step: Step, winograd: Winograd) -> None:
-        self.isa, self.f, self.x, conv = isa, Call(), step.inputs[0], winograd.conv
+        self.isa, self.f, self.x, conv = isa, KernelCode(), step.inputs[0], winograd.conv
         self.window, self.blocking, self.cost = conv.window, winograd.blocking, winograd.cost
         self.tile, self.channels = _tile_of(conv.window), len(conv.bias)
         self.depth = round_up(self.x.shape[3], self.blocking.words.unit)

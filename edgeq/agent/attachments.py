@@ -1,0 +1,47 @@
+"""Runs what agent.toml attaches to the board: live sources and microcontrollers."""
+
+import logging
+
+from edgeq.agent.board_config import Source
+from edgeq.agent.config import Config
+from edgeq.agent.daemon import Agent
+from edgeq.agent.faults import reason_for
+from edgeq.agent.gateway import Gateway, device_config
+from edgeq.agent.sources.supervisor import Assignment, Supervisor
+from edgeq.errors import EdgeqError
+
+log = logging.getLogger(__name__)
+
+
+class Attachments:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._sources: dict[Source, Supervisor] = {}
+        self._gateways: dict[str, tuple[Config, Gateway]] = {}  # by port
+        self._ports: set[str] = set()
+        agent.source_stats = lambda: {s.name: s.stats for s in [*self._sources.values()]}
+
+    def update(self, config: Config | None) -> None:
+        """Starts and stops what has changed, and leaves the rest running. None stops it all."""
+        sources, devices = config.source if config else (), dict[str, Config]()
+        for port in self._ports:
+            self._agent.report(port, None)
+        for device in config.microcontroller if config else ():
+            self._ports.add(device.serial)
+            try:
+                assert config
+                devices[device.serial] = device_config(config, device)
+            except EdgeqError as error:
+                log.error("the microcontroller on %s is left out: %s", device.serial, error)
+                self._agent.report(device.serial, reason_for(error))
+        for source in self._sources.keys() - sources:
+            self._sources.pop(source).stop()
+        for port, (running, _) in [*self._gateways.items()]:
+            if devices.get(port) != running:
+                self._gateways.pop(port)[1].stop()
+        for source in sources:
+            if source not in self._sources:
+                assignment = Assignment(source, str(self._agent.config.socket))
+                self._sources[source] = Supervisor(assignment, self._agent.publish_result)
+        for port in devices.keys() - self._gateways.keys():
+            self._gateways[port] = devices[port], Gateway(self._agent, devices[port])

@@ -1,0 +1,50 @@
+"""The agent as a process: its signals, its reloading, and what it tells systemd."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable
+
+from edgeq.agent import systemd
+from edgeq.agent.attachments import Attachments
+from edgeq.agent.config import Config
+from edgeq.agent.daemon import Agent
+from edgeq.errors import EdgeqError
+
+log = logging.getLogger("edgeq.agent")
+
+
+def run_agent(read_config: Callable[[], Config]) -> None:
+    agent, reloading = Agent(read_config()), threading.Lock()
+    attachments, running = Attachments(agent), False
+    if not systemd.log_to_journal():
+        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+
+    def attach(wanted: bool) -> None:
+        nonlocal running
+        with reloading:
+            running = wanted
+            attachments.update(agent.config if running else None)
+
+    def ready() -> None:
+        log.info("%s is listening on %s", agent.config.id, agent.config.socket)
+        attach(True)
+        systemd.notify("READY=1")
+
+    def reload() -> None:
+        with reloading:
+            try:
+                agent.reload(read_config())
+                attachments.update(agent.config if running else None)
+                log.info("read %s again", agent.config.path)
+            except EdgeqError as error:
+                log.error("the settings stay as they were: %s", error)
+
+    signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=reload, daemon=True).start())
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: agent.stop())
+    try:
+        agent.run(ready, lambda: systemd.notify("WATCHDOG=1"))
+    finally:
+        systemd.notify("STOPPING=1")
+        attach(False)

@@ -1,0 +1,1 @@
+"""From a model's files to a signed release: what it inherits, the gate, and who can run it."""

@@ -1,0 +1,47 @@
+"""Which releases stay signed. The list travels with every plan, so old ones are dropped from it."""
+
+import time
+from contextlib import suppress
+
+from edgeq.errors import EdgeqError
+from edgeq.fleet.rollouts.rollout import IN_PLAN, WITHDRAWN
+from edgeq.fleet.security.signing import Signing
+from edgeq.fleet.storage.folder import Fleet
+from edgeq.fleet.storage.ledger import Ledger
+from edgeq.ota.trust import Listed
+
+ROLLBACK_DEPTH = 8  # completed releases of each name
+_RECENT = 4  # releases of each name, whatever became of them
+
+
+def relist(fleet: Fleet, signing: Signing, *added: Listed) -> None:
+    """Sign what the ledger still has a use for. Call it in the transaction that changed that."""
+    ledger, now = Ledger(fleet.db), time.time()
+    ledger.end_trials(now)
+    plan = ledger.plan(now)
+    wanted = {rule.release for rule in plan.trials}
+    for name, model in plan.models.items():
+        rollouts = ledger.rollouts(name, (*IN_PLAN, *WITHDRAWN))
+        completed = [rollout for rollout in rollouts if rollout.state == "completed"]
+        wanted.update(each.release for each in (*rollouts[:_RECENT], *completed[:ROLLBACK_DEPTH]))
+        wanted.update(model.pins.values(), (rule.release for rule in model.rules))
+        for rule in model.rules:
+            with suppress(EdgeqError):  # damage must not block the deploy that mends it
+                wanted.update(filter(None, [fleet.release(rule.release).best]))
+    signing.list_releases(e for e in (*signing.listed(), *added) if e.manifest.sha256 in wanted)
+    signing.publish(plan, now)  # fails here, and not in the server, if it has grown too large
+
+
+def sweep(fleet: Fleet, signing: Signing) -> None:
+    """Delete the files that no signed release names."""
+    with suppress(EdgeqError, FileNotFoundError):  # with a manifest unreadable, keep everything
+        keep = set()
+        for listed in signing.listed():
+            keep.add(listed.manifest.sha256)
+            release = fleet.release(listed.manifest.sha256)
+            earlier = (
+                blob for each in release.earlier_samples for blob in (each.samples, each.labels)
+            )
+            for blob in (*release.blobs, *filter(None, earlier)):
+                keep.update([blob.sha256, *(delta.sha256 for delta in blob.deltas)])
+        fleet.files.sweep(keep)

@@ -1,0 +1,1 @@
+"""How a signed release spreads, and the commands that steer it."""

@@ -1,0 +1,1 @@
+"""Keys, signatures, certificates and logins, and the making of a fleet."""

@@ -1,0 +1,172 @@
+"""Writing the fleet's TUF metadata: the other half of `edgeq.ota.trust`.
+
+Versions other than the root's never fall behind the Unix time. So a fleet folder that is restored
+from a backup signs versions that the boards accept, and not ones that look like replays.
+"""
+
+import time
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from hashlib import sha256
+
+import msgspec
+from msgspec import Struct
+from securesystemslib.signer import Signer
+from tuf.api.metadata import Metadata, MetaFile, Root, Snapshot, TargetFile, Targets, Timestamp
+
+from edgeq.errors import EdgeqError
+from edgeq.fleet.security.keys import TUF_ROLES, KeyRing, Role, key_of
+from edgeq.fleet.storage.folder import Fleet
+from edgeq.ota.messages import LARGEST_MESSAGE
+from edgeq.ota.plan import Plan
+from edgeq.ota.trust import PLAN_FILE, Listed, Signed
+
+DAY = 24 * 3600
+LIFETIME: dict[Role, int] = {"root": 3650 * DAY, "release": 365 * DAY, "online": 7 * DAY}
+_RENEW_AFTER = DAY
+
+
+class Published(Struct, frozen=True):
+    bundle: bytes
+    serial: int
+    content: bytes  # a hash of all that was signed, to tell when to sign again
+    time: float
+
+
+class Signing:
+    """Call what writes inside a transaction of the fleet's database."""
+
+    def __init__(self, fleet: Fleet, keys: KeyRing | None = None) -> None:
+        self._db = fleet.db
+        self._operator = keys or KeyRing.of_operator(fleet.id)
+        self._online = KeyRing(fleet.folder / "keys")
+
+    @property
+    def roots(self) -> list[str]:
+        return self._db.get("roots", list[str]) or []
+
+    @property
+    def root(self) -> Root:
+        return Metadata[Root].from_bytes(self.roots[-1].encode()).signed
+
+    @property
+    def expiries(self) -> dict[str, float]:
+        return self._db.get("expiries", dict[str, float]) or {}
+
+    def begin(self) -> None:
+        """Make a new fleet's keys and sign its first metadata."""
+        root = Root(consistent_snapshot=False)
+        for role in TUF_ROLES:
+            _entrust(root, role, self._ring(role).create(role))
+        self._add_root(root, self.signer("root", root))
+        self.list_releases([])
+
+    def signer(self, role: Role, root: Root | None = None) -> Signer:
+        return self._ring(role).signer(role, root or self.root)
+
+    def listed(self) -> list[Listed]:
+        targets = self._targets()
+        return [Listed.of(file) for file in targets.targets.values()] if targets else []
+
+    def list_releases(self, releases: Iterable[Listed]) -> None:
+        """Sign, with the release key, that these and no others may be installed."""
+        files = {
+            each.path: TargetFile(each.manifest.size, {"sha256": each.manifest.sha256}, each.path)
+            for each in releases
+        }
+        last = self._targets()
+        version = _next(last.version if last else 0)
+        targets = Targets(version, expires=self._expiry("release"), targets=files)
+        self._db.put("targets", _sign(targets, self.signer("release")))
+
+    def renew(self, role: Role) -> None:
+        """Give what the root or the release key signed a full lifetime again."""
+        if role == "root":
+            root = self.root
+            self._add_root(root, self.signer("root"))
+        else:
+            self.list_releases(self.listed())
+
+    def rotate(self, role: Role) -> Root:
+        """Replace a role's key. Only the root key is needed, so a lost key can be replaced too.
+
+        Returns the old root, for `discard` once this has been committed.
+        """
+        old, root, signers = self.root, self.root, [self.signer("root")]
+        new = self._ring(role).create(role)
+        for name in TUF_ROLES[role]:
+            root.revoke_key(key_of(role, old), name)
+        _entrust(root, role, new)
+        self._add_root(root, *signers, *([new] if role == "root" else []))
+        if role == "release":
+            self.renew("release")
+        return old
+
+    def discard(self, role: Role, old: Root) -> None:
+        self._ring(role).discard(role, old)
+
+    def publish(self, plan: Plan, now: float) -> Published:
+        """The bundle for this plan, signed anew if anything has changed or a day has passed."""
+        roots, targets = self.roots, self._db.get("targets", str) or ""
+        document = msgspec.json.encode(plan)
+        content = sha256(b"".join([roots[-1].encode(), targets.encode(), document])).digest()
+        last = self._db.get("published", Published)
+        if last and last.content == content and 0 <= now - last.time < _RENEW_AFTER:
+            return last
+
+        serial, expires = _next(last.serial if last else 0), _moment(now + LIFETIME["online"])
+        signer = self.signer("online")
+        meta = {
+            "targets.json": MetaFile(Metadata.from_bytes(targets.encode()).signed.version),
+            PLAN_FILE: MetaFile.from_data(serial, document, ["sha256"]),
+        }
+        snapshot = _sign(Snapshot(serial, expires=expires, meta=meta), signer)
+        described = MetaFile.from_data(serial, snapshot.encode(), ["sha256"])
+        timestamp = _sign(Timestamp(serial, expires=expires, snapshot_meta=described), signer)
+        bundle = Signed(tuple(roots), timestamp, snapshot, targets, document.decode()).compress()
+        if len(bundle) > LARGEST_MESSAGE - 100:
+            raise EdgeqError(
+                f"the signed plan would take {len(bundle):,} bytes, which is more than one message "
+                "holds. Use labels in place of pins or lists of ids, or remove unused models."
+            )
+        published = Published(bundle, serial, content, now)
+        self._db.put("published", published)
+        return published
+
+    def _add_root(self, root: Root, *signers: Signer) -> None:
+        roots = self.roots
+        root.version, root.expires = len(roots) + 1, self._expiry("root")
+        self._db.put("roots", [*roots, _sign(root, *signers)])
+
+    def _targets(self) -> Targets | None:
+        document = self._db.get("targets", str)
+        return Metadata[Targets].from_bytes(document.encode()).signed if document else None
+
+    def _expiry(self, role: Role) -> datetime:
+        """A new expiry, noted where `status` finds it without reading the metadata."""
+        end = time.time() + LIFETIME[role]
+        self._db.put("expiries", {**self.expiries, role: end})
+        return _moment(end)
+
+    def _ring(self, role: Role) -> KeyRing:
+        return self._online if role == "online" else self._operator
+
+
+def _entrust(root: Root, role: Role, signer: Signer) -> None:
+    for name in TUF_ROLES[role]:
+        root.add_key(signer.public_key, name)
+
+
+def _sign(content: Root | Targets | Snapshot | Timestamp, *signers: Signer) -> str:
+    metadata = Metadata(content)  # type: ignore[type-var]
+    for signer in signers:
+        metadata.sign(signer, append=True)
+    return metadata.to_bytes().decode()
+
+
+def _next(version: int) -> int:
+    return max(version + 1, int(time.time()))
+
+
+def _moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(int(seconds), UTC)

@@ -1,0 +1,1 @@
+"""`edgeq server`: hears devices, moves rollouts, publishes the plan and serves files."""

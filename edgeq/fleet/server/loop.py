@@ -1,0 +1,169 @@
+"""The server's loop: hear the devices, move the rollouts, sign and publish the plan.
+
+Each turn is one transaction. What it decided is on disk before any device is told, so a server
+that is killed at any moment carries on from the database, and devices repeat what went unanswered.
+"""
+
+import logging
+import queue
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from edgeq.errors import EdgeqError, UsageError
+from edgeq.fleet.security.signing import Published, Signing
+from edgeq.fleet.server.advancing import advance_rollouts
+from edgeq.fleet.server.chunks import chunk_link
+from edgeq.fleet.server.collector import Collector
+from edgeq.fleet.storage.folder import Fleet
+from edgeq.fleet.storage.history import History
+from edgeq.fleet.storage.ledger import Ledger
+from edgeq.fleet.storage.server_lock import ServerStatus, sole_server
+from edgeq.ota.errors import Malformed
+from edgeq.ota.link import Link
+from edgeq.ota.messages import Bundle, decode_up, encode
+
+log = logging.getLogger(__name__)
+
+_TURN = 0.05  # seconds over which messages are gathered into one write
+_REVIEW = 1.0  # at the longest between looks at the rollouts, whose timers run on their own
+_BROADCAST = 2.0  # how long a new plan may be on its way before a device is sent its own copy
+_INBOX = 2048  # messages; past that, the link stops reading
+
+
+def serve(folder: Path, stop: threading.Event, host: str = "127.0.0.1", port: int = 0) -> None:
+    """Run until `stop` is set. The dashboard listens at `host` and `port`."""
+    with Fleet(folder) as fleet, sole_server(fleet), ExitStack() as running:
+        messages = Counter[str]()
+        try:
+            from edgeq.fleet.web.app import web_server
+
+            if fleet.settings.embedded:
+                from edgeq.fleet.server.embedded import embedded_broker
+
+                running.enter_context(embedded_broker(fleet.settings.broker, (folder, fleet.id)))
+        except ModuleNotFoundError as error:
+            raise UsageError(
+                f"the server needs {error.name}. In edgeq's checkout: pip install '.[server]'"
+            ) from None
+        url = running.enter_context(web_server(folder, host, port, messages))
+        log.info("serving fleet %s; the dashboard is at %s", fleet.id, url)
+        Server(fleet, url, messages).run(stop)
+
+
+class Server:
+    """Hold `sole_server` while this runs."""
+
+    def __init__(self, fleet: Fleet, dashboard: str, messages: Counter[str]) -> None:
+        self._messages = messages  # counts by type
+        self._fleet, self._dashboard = fleet, dashboard
+        self._ledger, self._signing = Ledger(fleet.db, "server"), Signing(fleet)
+        self._collector = Collector(fleet.db)
+        self._inbox: queue.Queue[tuple[str, bytes]] = queue.Queue(_INBOX)
+        self._link = Link(
+            fleet.settings.broker,
+            "server",
+            [fleet.topics.up("+")],
+            on_message=lambda topic, payload: self._inbox.put((topic, payload)),
+            on_connect=self._connected,
+            backlog=8 * _INBOX,
+        )
+        self._chunks = chunk_link(fleet)
+        self._listening_since = time.time()
+        self._status = ServerStatus()
+        self._problem: str | None = None
+        self._published: Published | None = None
+        self._announced = (0, 0.0)  # the serial that the broker has, and since when
+        self._reviewed = self._review_cost = 0.0
+        self._news = True
+        self._outside_changes = 0
+
+    def run(self, stop: threading.Event) -> None:
+        self._link.start()
+        self._chunks.start()
+        try:
+            while not stop.wait(0 if self._inbox.full() else _TURN):
+                try:
+                    self._turn(time.time())
+                except EdgeqError as error:
+                    log.error("%s", error)
+                    self._collector = Collector(self._fleet.db)  # forget what was not saved
+                    self._published, self._status = None, ServerStatus()
+                    stop.wait(_REVIEW)
+        finally:
+            self._chunks.stop()
+            self._link.stop()
+
+    def _connected(self) -> None:
+        self._listening_since = time.time()
+        self._announced = (0, 0.0)  # a broker that has restarted has no retained plan
+
+    def _turn(self, now: float) -> None:
+        self._hear(now)
+        db, collector = self._fleet.db, self._collector
+        changes = db.outside_changes()
+        self._news |= collector.unsaved or changes != self._outside_changes
+        self._outside_changes = changes
+        # A review reads every device, so it gets a fifth of the time at most.
+        waited = time.monotonic() - self._reviewed
+        due = waited > max(4 * self._review_cost, 0 if self._news else _REVIEW)
+        if due or collector.unsaved:
+            with db.transaction():
+                collector.save()
+                if due:
+                    self._review(now)
+        self._speak()
+
+    def _hear(self, now: float) -> None:
+        for _ in range(self._inbox.qsize()):
+            topic, payload = self._inbox.get()
+            kind = "malformed"
+            if device := self._fleet.topics.sender(topic):
+                with suppress(Malformed):
+                    message = decode_up(payload)
+                    self._collector.receive(device, message, now)
+                    kind = type(message).__name__.lower()
+            self._messages[kind] += 1
+
+    def _review(self, now: float) -> None:
+        began, db = time.thread_time(), self._fleet.db
+        connected = self._link.connected and self._chunks.connected
+        if connected:
+            self._collector.mark_silent(now, self._listening_since)
+            self._collector.save()
+            advance_rollouts(self._ledger, self._collector.devices, now, self._listening_since)
+        try:
+            self._published, self._problem = (
+                self._signing.publish(self._ledger.plan(now), now),
+                None,
+            )
+        except EdgeqError as error:  # reports still count while the plan cannot be signed
+            if self._problem != str(error):
+                log.error("%s", error)
+            self._problem = str(error)
+        History(db).prune(now)
+        problem = self._link.problem or self._chunks.problem or self._problem
+        status = ServerStatus(True, connected, problem, self._dashboard, self._listening_since)
+        if status != self._status:
+            db.put("server", status)
+            self._status = status
+        self._news = False
+        self._reviewed, self._review_cost = time.monotonic(), time.thread_time() - began
+
+    def _speak(self) -> None:
+        topics, collector, published = self._fleet.topics, self._collector, self._published
+        if published:
+            bundle = Bundle(published.bundle)
+            serial, since = self._announced
+            if serial != published.serial:
+                if self._link.publish(topics.plan, encode(bundle), retain=True):
+                    self._announced = published.serial, time.monotonic()
+            elif time.monotonic() - since > _BROADCAST:
+                behind = (device for device, plan in collector.plans.items() if plan < serial)
+                collector.replies += [(device, bundle) for device in behind]
+        for device, reply in collector.replies:
+            self._link.publish(topics.down(device), encode(reply))
+        collector.replies.clear()
+        collector.plans.clear()

@@ -1,0 +1,1 @@
+"""The fleet as people see it, in the terminal, as JSON and on the dashboard."""

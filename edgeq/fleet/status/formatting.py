@@ -1,0 +1,61 @@
+"""Numbers and devices' text as people read them, in the terminal and on the dashboard alike."""
+
+from datetime import UTC, datetime
+
+from edgeq.files import size_text
+from edgeq.fleet.rollouts.rollout import Stage
+from edgeq.fleet.status.values import DeviceStatus, ModelStatus
+
+UNKNOWN = "-"
+OUTCOMES = ("serving", "failed", "pending", "offline")
+
+
+def score(value: float | None, metric: str) -> str:
+    return share(value) + (f" {metric}" if value is not None and metric != "accuracy" else "")
+
+
+def share(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:.1%}"
+
+
+def stage_share(value: float) -> str:
+    return f"{100 * value:g}%"
+
+
+def stage(counts: Stage) -> str:
+    return ", ".join(f"{n:,} {word}" for word in OUTCOMES if (n := getattr(counts, word)))
+
+
+def milliseconds(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.0f} ms" if value >= 100 else f"{value:.3g} ms"
+
+
+def size(count: int | None) -> str:
+    return UNKNOWN if count is None else size_text(count)
+
+
+def number(release: int | None) -> str:
+    return f"#{release}" if release else UNKNOWN
+
+
+def moment(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def activity(model: ModelStatus) -> str:
+    """What a board is doing about a model, besides serving it."""
+    words = ["pinned"] if model.pinned else []
+    if update := model.update:
+        done = f" {update.progress:.0%}" if update.progress is not None else ""
+        words.append(f"{number(update.release)} {update.phase}{done}")
+    if model.drift and model.drift.alarm:
+        words.append("drifting")
+    return ", ".join(words)
+
+
+def urgency(device: DeviceStatus) -> tuple[bool, bool, bool]:
+    """Sorts first the devices that somebody should look at."""
+    updating = any(model.update for model in device.models.values())
+    return not device.problems, not updating, device.online

@@ -1,0 +1,1 @@
+"""The fleet folder and its database. All of the fleet's SQL is in this package."""

@@ -1,0 +1,1 @@
+"""Notices when live calls stop looking like a release's samples."""

@@ -1,0 +1,1 @@
+"""Calibrating and quantizing a float model, and comparing the result layer by layer."""

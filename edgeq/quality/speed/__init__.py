@@ -1,0 +1,1 @@
+"""Timing models, and latency as counts that add up."""
