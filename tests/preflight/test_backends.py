@@ -136,9 +136,9 @@ def test_profiles_are_small_and_survive_a_file(name, tmp_path):
 @pytest.mark.parametrize(
     ("profile", "words"),
     [
-        ({"format": 2}, "upgrade edgeq"),
+        ({"format": 2}, "Upgrade edgeq"),
         ({"backends": []}, "no backend"),
-        ({"backends": [{"name": "gpu"}]}, "'gpu' is not one of"),
+        ({"backends": [{"name": "gpu"}]}, "no backend 'gpu'"),
         ({"backends": [{"name": "serial", "arena": "big"}]}, "arena"),
         ({"backends": [{"name": "serial", "arenna": 5}]}, "'arenna' is not one of"),
         ({"backends": [{"name": "serial", "types": ["int8"]}]}, "'int8' is not a type"),

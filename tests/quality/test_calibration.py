@@ -110,7 +110,7 @@ def test_format_1_stays_readable_and_others_are_refused(tmp_path):
     path = tmp_path / "s.json"
     path.write_bytes(msgspec.json.encode(saved))
     assert choose_range(read_statistics(path).activations[0], 1, "percentile") == (0, 0.5)
-    for content, words in (b'{"version": 2}', "newer edgeq"), (b"PK\x03", "no calibration"):
+    for content, words in (b'{"version": 2}', "Upgrade edgeq"), (b"PK\x03", "no calibration"):
         path.write_bytes(content)
         with pytest.raises(UsageError, match=words):
             read_statistics(path)

@@ -216,7 +216,7 @@ def test_packing_keeps_every_value_whatever_the_layout(x):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b'{"version":3}\n', "newer edgeq"),
+        (b'{"version":3}\n', "Upgrade edgeq"),
         (b'{"version":1,"words":[],"arrays":{"x0":["uint8",[99999,99999]]}}\n', "may carry"),
         (b'{"version":1,"words":[],"arrays":{"x0":["object",[1]]}}\n12345678', "damaged"),
         (b'{"version":1,"words":[],"arrays":{"x0":["uint8",[4]]}}\n123', "damaged"),

@@ -18,7 +18,7 @@ def fashion(model, backend="auto", std=255, labels=demo.NAMES):
 class Scripted(Runner):
     """A model whose input is a sample's number, and whose outputs for it are given in advance."""
 
-    backend = "scripted"
+    backend, last_seconds = "scripted", None
 
     def __init__(self, *outputs, labels=None, seconds=1e-5):
         self._outputs = [np.asarray(rows, np.float32) for rows in outputs]

@@ -12,12 +12,13 @@ from edgeq.model.graph import Array
 
 
 class Avx512(X86):
-    cpu, features = "x86-64", "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
+    # Without the last, LLVM splits vpdpwssd in two.
+    cpu, features = "x86-64", "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni,+fast-dpwssd"
     lanes, depthwise_accumulators = 16, 20
     packs = ("x86.avx512.packssdw.512", "x86.avx512.packuswb.512")
     words, step_cost = (Broadcast(lanes, 32, "x86.avx512.vpdpwssd.512"),), 0.2
     shuffle = "x86.avx512.pshuf.b.512"
-    cache_bytes, miss_costs = (32 << 10, 1 << 20), (1 / 64, 3 / 64)
+    cache_bytes, miss_costs = (32 << 10, 1 << 20), (0.25 / 64, 2 / 64)
     busy_accumulators, dot_cost, load_cost, scale_cost = 8, 0.5, 0.25, 1.5
 
     def tile_cost(self, pixels: int, vectors: int, quads: int) -> float | None:

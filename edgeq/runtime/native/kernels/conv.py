@@ -270,7 +270,14 @@ class _Convolution:
 
     def _unrolls(self, quads: int) -> bool:
         """A lone pixel waits for its weights, and the prefetchers follow a loop better."""
-        return quads * max(self.tile.pixels, 6) * self.tile.vectors <= _UNROLLED_DOTS
+        window, tile = self.shape.window, self.tile
+        # Where windows overlap, LLVM would keep each quad for the next pixel, and spill them.
+        shared = (
+            tile.columns > 1 and window.size[1] > window.stride[1] and self.shape.depth % 4 == 0
+        )
+        return quads * max(tile.pixels, 6) * tile.vectors <= _UNROLLED_DOTS and not (
+            shared and quads > 3
+        )
 
     def _runs(
         self, offsets: list[Index], weights: Var, totals: list[Var]
