@@ -1,0 +1,100 @@
+"""From a picture to the answer, through each interface that people use.
+
+    python -m benchmarks.frames PHOTO MODEL...
+
+The photo is stretched to a camera's sizes. Each model is deployed to a real agent with one thread,
+whose live source gets YUV frames faster than any model takes them. Times are medians.
+"""
+
+import argparse
+import json
+import os
+import queue
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import paho.mqtt.client as mqtt
+from PIL import Image
+
+import edgeq
+from edgeq.quality.speed.timing import elapsed, in_turns
+from tests.support.agent import LocalAgent
+from tests.support.broker import LocalBroker
+from tests.support.fleet import LocalFleet
+
+SIZES = ((640, 480), (1920, 1080))
+CAMERA = (
+    "import sys\nframe = open(sys.argv[1], 'rb').read()\nwhile 1: sys.stdout.buffer.write(frame)"
+)
+
+
+def milliseconds(call, *arguments):
+    return statistics.median(in_turns([lambda: elapsed(call, arguments)], 1, 5)[0]) * 1e3
+
+
+def command(model, photo):
+    words = [sys.executable, "-m", "edgeq", "run", model, photo]
+    subprocess.run(words, check=True, stdout=subprocess.DEVNULL)
+
+
+def live(agent, broker, name, image):
+    """Milliseconds between results on MQTT."""
+    luma, *chroma = image.convert("YCbCr").split()
+    planes = [luma, *(plane.reduce(2) for plane in chroma)]
+    (frame := agent.fleet.home / "frame.yuv").write_bytes(b"".join(p.tobytes() for p in planes))
+    source = {"name": "camera", "model": name, "format": "yuv420", "range": "full"}
+    source |= {"width": image.width, "height": image.height}
+    source["command"] = [sys.executable, "-c", CAMERA, str(frame)]
+    arrivals, client = queue.Queue(), mqtt.Client(mqtt.CallbackAPIVersion.VERSION2)
+    client.on_message = lambda *_: arrivals.put(time.perf_counter())
+    client.connect("127.0.0.1", broker.port)
+    client.subscribe("edgeq/+/results/#")
+    client.loop_start()
+    keys = ", ".join(f"{key} = {json.dumps(value)}" for key, value in source.items())
+    agent.reload(source=Inline(f"[{{{keys}}}]"))
+    times = [arrivals.get(timeout=60) for _ in range(120)]
+    agent.reload(source=[])
+    client.loop_stop()
+    return (times[-1] - times[19]) * 10
+
+
+class Inline(str):
+    __repr__ = str.__str__
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photo", type=Path)
+    parser.add_argument("models", nargs="+", type=Path)
+    args = parser.parse_args()
+    heads = ("run", "predict", "socket", "live", "command")
+    print(f"{'ms':48}", *(f"{head:>8}" for head in heads))
+    with tempfile.TemporaryDirectory() as folder, LocalBroker(home := Path(folder)) as broker:
+        os.environ["XDG_CONFIG_HOME"] = folder
+        with LocalFleet(home, broker.url) as fleet:
+            agent = LocalAgent(fleet.start_server(process=True), threads=1).start()
+            fleet.await_online(1)
+            for model in args.models:
+                fleet.deploy(model, name=model.stem)
+                here, remote = edgeq.load(model), agent.connect(model.stem)
+                for size in SIZES:
+                    image = Image.open(args.photo).convert("RGB").resize(size)
+                    image.save(home / "frame.jpg")
+                    pixels = np.asarray(image)
+                    times = (
+                        milliseconds(here.run, *here.task.encode([pixels], here.normalisation)[0]),
+                        milliseconds(here.predict, pixels),
+                        milliseconds(remote.predict, pixels),
+                        live(agent, broker, model.stem, image),
+                        milliseconds(command, model, home / "frame.jpg"),
+                    )
+                    print(f"{model.stem:38}{size[0]:5}x{size[1]:<4}", *(f"{t:8.2f}" for t in times))
+
+
+if __name__ == "__main__":
+    main()
