@@ -79,6 +79,7 @@ class Board:
             return
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.swarm.watch(self)
+        self.swarm.counts["connections"] += 1
         will = _field(topics.up(id).encode()) + _field(m.encode(m.Goodbye(self.boot)))
         self._send(0x10, _field(b"MQTT") + b"\x04\x06\x00\x00" + _field(id.encode()) + will)
 
@@ -167,10 +168,11 @@ class Board:
                     self._take_chunk(message)
 
     def _reconcile(self) -> None:
-        if retired := [name for name in self.models if self.trusted.retired(name)]:
+        goals = self.trusted.goals(self.device, time.time())
+        if retired := [name for name in self.models if name in goals and goals[name].removal]:
             self.models = {name: each for name, each in self.models.items() if name not in retired}
             self.tell()
-        for goal in self.trusted.goals(self.device, time.time()).values():
+        for goal in goals.values():
             if goal.release and not self.pull:
                 self._pursue(goal, goal.release)
 
@@ -310,7 +312,7 @@ class Swarm:
 
     def verify(self, bundle: bytes) -> Trusted:
         if bundle not in self._verified:
-            self.trusted = self._verified[bundle] = self.trusted.update(bundle, time.time())
+            self.trusted = self._verified[bundle] = self.trusted.update(bundle)
         return self._verified[bundle]
 
     def _run(self) -> None:

@@ -33,6 +33,7 @@ class Board:
         self.probed = asyncio.Event()
         self.problems: dict[str, Reason] = {}  # by what noticed them
         self.state_changed: Callable[[], None] = lambda: None  # set once there is a server to tell
+        self._clearing: dict[str, asyncio.TimerHandle] = {}
         self._jobs: set[Job] = set()
         self.unpacked = Job()  # the last pack's files, until the job that installs them begins
 
@@ -59,8 +60,13 @@ class Board:
     def profile(self) -> bytes | None:
         return msgspec.json.encode(self.capabilities) if self.capabilities else None
 
-    def report(self, part: str, problem: Reason | None) -> None:
-        """Say what is wrong with a part of the agent, or that nothing is."""
+    def report(self, part: str, problem: Reason | None, seconds: float | None = None) -> None:
+        """Say what is wrong with a part of the agent, for so long; or that nothing is."""
+        if timer := self._clearing.pop(part, None):
+            timer.cancel()
+        if seconds:
+            loop = asyncio.get_running_loop()
+            self._clearing[part] = loop.call_later(seconds, self.report, part, None)
         if problem:
             self.problems[part] = problem
         else:

@@ -104,9 +104,10 @@ class Follower:
         if self._board.capabilities:
             goals, trials = self._plans.goals(), self._plans.trials()[:_MOST_TRIALS]
             known = {*self._board.state_file.records, *self._controllers}
-            for name in {*goals, *known, *(trial.name for trial in trials)}:
+            wanted = (name for name, goal in goals.items() if not goal.removal)
+            for name in {*wanted, *known, *(trial.name for trial in trials)}:
                 own = [trial for trial in trials if trial.name == name]
-                self._controller(name).aim(goals.get(name), self._plans.trusted.retired(name), own)
+                self._controller(name).aim(goals.get(name), own)
         self.uplink.changed()
 
     def _reconsider(self) -> None:

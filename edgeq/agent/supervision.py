@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from itertools import count
 
 from edgeq.agent.board import Board
 from edgeq.agent.faults import reason_for
@@ -17,15 +18,12 @@ _STEADY = 60.0  # seconds after which a part that runs again counts as well
 
 async def supervised(board: Board, part: str, work: Callable[[], Awaitable[None]]) -> None:
     """Runs `work` until it returns."""
-    failures, loop = 0, asyncio.get_running_loop()
-    while True:
-        recovery = loop.call_later(_STEADY, board.report, part, None)
+    for failures in count(1):
         try:
-            return await work()
+            await work()
+            return
         except Exception as error:
-            failures, reason = failures + 1, reason_for(error)
+            reason = reason_for(error)
             log.error("%s: %s", part, error, exc_info=not isinstance(error, EdgeqError | OSError))
-            board.report(part, Reason(reason.code, f"{part} failed: {reason.text}"))
-        finally:
-            recovery.cancel()
+            board.report(part, Reason(reason.code, f"{part} failed: {reason.text}"), _STEADY)
         await asyncio.sleep(backoff(failures, most=_STEADY / 2))

@@ -43,6 +43,13 @@ fleet_option = click.option(
     show_envvar=True,
     help="The fleet folder.",
 )
+selector_option = click.option(
+    "--on",
+    "selector",
+    metavar="SELECTOR",
+    default="all",
+    help="Which boards, such as site=lab,board!=pi3.",
+)
 keys_option = click.option(
     "--keys",
     type=click.Path(file_okay=False, path_type=Path),

@@ -1,6 +1,5 @@
 """`edgeq deploy`"""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +11,18 @@ from edgeq.cli._fleet import (
     fleet_option,
     keys_option,
     print_json,
+    selector_option,
     wait_options,
 )
-from edgeq.cli._limits import POSITIVE, SHARE, limit_options
+from edgeq.cli._limits import SHARE, limit_options
 from edgeq.cli._model_options import FILE, json_option
-from edgeq.cli._progress import progress_bar
+from edgeq.cli._rollouts import examine, follow, policy_of, stage_options
 from edgeq.cli._sample_options import data_option
 from edgeq.cli._usage_options import usage_options
-from edgeq.cli._verdicts import print_faults, print_measures, say, verdict_json
+from edgeq.cli._verdicts import verdict_json
 from edgeq.errors import UsageError
 from edgeq.fleet.releasing.deployment import Deployment
-from edgeq.fleet.rollouts.rollout import Policy, parse_stages
-from edgeq.fleet.rollouts.waiting import follow_rollout, require_completed
+from edgeq.fleet.rollouts.waiting import require_completed
 from edgeq.fleet.security.keys import KeyRing
 from edgeq.fleet.security.signing import Signing
 from edgeq.fleet.status import terminal as display
@@ -41,43 +40,14 @@ from edgeq.tasks.usage import Given
 @fleet_option
 @data_option
 @usage_options
-@click.option(
-    "--on",
-    "selector",
-    metavar="SELECTOR",
-    default="all",
-    help="Which boards, such as site=lab,board!=pi3.",
-)
-@click.option("--stages", default="1%,10%,100%", show_default=True, help="Shares of the boards.")
-@click.option("--soak", type=SECONDS, default=0, help="How long to hold each stage that passed.")
+@selector_option
+@stage_options
 @click.option(
     "--probation",
     type=SECONDS,
     default="10s",
     show_default=True,
     help="How long a board watches the new release before it counts as good.",
-)
-@click.option(
-    "--max-failures",
-    type=SHARE,
-    default="5%",
-    show_default=True,
-    help="Halt when more of the boards in the open stages than this have failed.",
-)
-@click.option(
-    "--stage-timeout",
-    type=SECONDS,
-    default="30m",
-    show_default=True,
-    help="After this long with no result, boards that have none count as failed.",
-)
-@click.option(
-    "--bandwidth",
-    type=POSITIVE,
-    default=1000,
-    show_default=True,
-    metavar="MBIT/S",
-    help="Spread a stage's downloads out, so that together they need no more than this.",
 )
 @limit_options
 @click.option(
@@ -103,13 +73,7 @@ def command(
     """
     valid(name, "model name")
     selector = parse_selector(o["selector"])
-    policy = Policy(
-        stages=parse_stages(o["stages"]),
-        soak=o["soak"],
-        max_failures=o["max_failures"],
-        stage_timeout=o["stage_timeout"] + o["probation"],
-        bandwidth=o["bandwidth"] * 1e6 / 8,
-    )
+    policy = policy_of(o, o["probation"])
     if o["no_gate"] and replace(limits, new_interface=False) != Limits():
         raise UsageError("--no-gate would leave the limits unchecked. Give one or the other.")
     screen = display.Screen(quiet=o["as_json"])
@@ -120,17 +84,14 @@ def command(
         deployment, rollout = Deployment(fleet, name, selector, limits), None
         try:
             with deployment.audited(models[0].name, o["dry_run"]):
-                _examine(deployment, models, given, screen, o)
+                examine(deployment, models, given, screen, o, models[0].name)
             if o["dry_run"]:
                 return
             with screen.busy("making deltas and signing"):
                 rollout, release = deployment.sign(signing, policy, o["probation"])
             screen.show(display.signed(rollout, release))
             if o["wait"]:
-                with screen.live() as show:
-                    rollout = follow_rollout(
-                        fleet, rollout, o["timeout"], lambda now: show(display.progress(now))
-                    )
+                rollout = follow(fleet, rollout, o["timeout"], screen)
                 require_completed(rollout)
         finally:
             if o["as_json"] and deployment.groups is not None:
@@ -138,38 +99,3 @@ def command(
                 status = rollout and RolloutStatus.of(rollout)
                 gate = {what: verdict_json(verdict) for what, verdict in verdicts}
                 print_json({"targets": deployment.groups, "gate": gate, "rollout": status})
-
-
-def _examine(
-    deployment: Deployment,
-    models: Sequence[Path],
-    given: Given,
-    screen: display.Screen,
-    o: dict[str, Any],
-) -> None:
-    """Raises whatever keeps the model from being signed."""
-    with progress_bar("Checking the model and reading its samples") as progress:
-        deployment.prepare(models, given, o["data"], progress)
-    screen.show(*display.survey(deployment.groups or [], deployment.warnings))
-    deployment.require_a_taker()
-    deployment.inherit(
-        limits=not (o["no_gate"] or o["reset_limits"]), samples=not o["drop_old_samples"]
-    )
-    screen.show(
-        *display.candidate(
-            str(deployment.candidate.usage.task), deployment.inherited, deployment.notes
-        )
-    )
-    if o["no_gate"]:
-        return
-    with progress_bar("Testing") as progress:
-        judgement = deployment.gate(here=not o["boards_only"], progress=progress)
-    for note in () if o["as_json"] else judgement.notes:
-        say(f"note: {note}")
-    for what, verdict in () if o["as_json"] else judgement.verdicts.items():
-        shown = [m for m in verdict.measures if m.kind != "class" or m.outcome != "passed"]
-        if any(measure.value is not None for measure in shown):
-            say(f"Tested here, {what}:")
-            print_measures(shown, models[0].name, "before" if judgement.compared else None)
-        print_faults(shown)
-    judgement.require_passed()

@@ -6,10 +6,11 @@ from typing import Any
 import click
 
 from edgeq.cli._fleet import broker_with_login, fleet_option, keys_option, login_options
+from edgeq.cli._model_options import FILE
 from edgeq.cli._sample_options import OUTPUT
 from edgeq.errors import UsageError
 from edgeq.files import write_atomically
-from edgeq.fleet.security.provision import enroll, revoke, runs_access
+from edgeq.fleet.security.provision import enroll, readmit, revoke, runs_access
 from edgeq.fleet.storage.folder import Fleet
 from edgeq.ota.enrolment import LONGEST_LABEL, NOT_LABELS, write_enrolment
 from edgeq.ota.names import valid
@@ -27,6 +28,7 @@ from edgeq.ota.names import valid
 )
 @click.option("--again", is_flag=True, help="Replace its login and config. Labels stay.")
 @click.option("--revoke", "revoking", is_flag=True, help="Take its login away, and forget it.")
+@click.option("--readmit", "config", type=FILE, help="After a restore: accept this config's login.")
 @login_options
 @keys_option
 def command(
@@ -36,6 +38,7 @@ def command(
     output: Path | None,
     again: bool,
     revoking: bool,
+    config: Path | None,
     keys: Path | None,
     **login: Any,
 ) -> None:
@@ -43,8 +46,11 @@ def command(
     output = output or Path(f"{valid(device, 'device id')}.toml")
     with Fleet(folder) as fleet:
         if revoking:
-            revoke(fleet, device)
+            revoke(fleet, device, keys)
             click.echo(f"Revoked {device}.")
+        elif config:
+            readmit(fleet, device, config, keys)
+            click.echo(f"{device} can connect again, with the login that it has.")
         else:
             if output.exists() and not again:
                 raise UsageError(f"{output} exists. Name another with -o, or add --again.")

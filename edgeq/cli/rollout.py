@@ -11,6 +11,11 @@ from edgeq.fleet.rollouts.rollout import IN_PLAN
 from edgeq.fleet.status import terminal as display
 from edgeq.fleet.storage.folder import Fleet
 from edgeq.fleet.storage.ledger import Ledger
+from edgeq.ota.plan import selector_text
+
+_release_option = click.option(
+    "--release", type=click.IntRange(1), help="Its number, if there are several rollouts."
+)
 
 
 @click.group()
@@ -20,29 +25,35 @@ def command() -> None:
 
 @command.command()
 @click.argument("name")
+@_release_option
 @fleet_option
-def pause(name: str, folder: Path) -> None:
+def pause(name: str, release: int | None, folder: Path) -> None:
     """Take in no more boards. Those already in carry on, and can still halt it."""
     with Fleet(folder) as fleet:
-        click.echo(f"Paused {operations.pause(fleet, name).title}.")
+        rollout = operations.steer(fleet, name, "paused", release)
+        click.echo(f"Paused {rollout.title} to {selector_text(rollout.selector)}.")
 
 
 @command.command()
 @click.argument("name")
+@_release_option
 @fleet_option
-def resume(name: str, folder: Path) -> None:
+def resume(name: str, release: int | None, folder: Path) -> None:
     """Go on with a paused rollout."""
     with Fleet(folder) as fleet:
-        click.echo(f"Resumed {operations.resume(fleet, name).title}.")
+        rollout = operations.steer(fleet, name, "running", release)
+        click.echo(f"Resumed {rollout.title} to {selector_text(rollout.selector)}.")
 
 
 @command.command()
 @click.argument("name")
+@_release_option
 @fleet_option
-def abort(name: str, folder: Path) -> None:
+def abort(name: str, release: int | None, folder: Path) -> None:
     """End a rollout. Boards that have switched go back."""
     with Fleet(folder) as fleet:
-        click.echo(f"Aborted {operations.abort(fleet, name).title}.")
+        rollout = operations.steer(fleet, name, "aborted", release)
+        click.echo(f"Aborted {rollout.title} to {selector_text(rollout.selector)}.")
         if not Ledger(fleet.db).rollouts(name, IN_PLAN):
             click.echo("Boards with nothing to go back to keep it until `edgeq remove`.")
 

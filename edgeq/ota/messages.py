@@ -32,6 +32,8 @@ MOST_CHUNKS_PER_WANT = 32
 REPORT_INTERVAL = 25.0  # seconds; a device is offline after three and a half without a word
 MOST_MODELS = 64
 UNPROBED = "unknown"  # the profile of a device that cannot be examined, as when it is unplugged
+# Codes of reasons that the server acts on.
+WINDOW, WITHDRAWN_HERE = "window", "withdrawn"
 
 Phase = Literal[
     "downloading",
@@ -68,6 +70,7 @@ class Serving(Struct, frozen=True, omit_defaults=True):
     latency: Histogram | None = None  # as measured at installation
     notes: tuple[str, ...] = ()  # why other backends lost; a fallback; the tuning
     metric: Annotated[str, Meta(max_length=40)] = "accuracy"  # what `accuracy` is, such as mAP
+    number: Count = 0  # of the release, for a fleet folder that does not know it
 
 
 class ModelState(Struct, frozen=True, omit_defaults=True):

@@ -54,6 +54,7 @@ class Release(Struct, frozen=True, omit_defaults=True, kw_only=True):
     fleet: Name
     name: Name
     number: int  # counts this name's releases from 1
+    created: float = 0  # so that none made after a restore has the id of one that was lost
     variants: Annotated[tuple[Variant, ...], Meta(min_length=1)]  # best first
     samples: Blob | None = None  # as `pack_samples` writes them
     labels: Blob | None = None  # a JSON list of class names

@@ -6,12 +6,14 @@ key (snapshot and timestamp) signs the plan, which counts only where it points a
 
 python-tuf checks signatures, rotations and versions. Expiry is judged apart from those, since a
 bundle that has expired must still guard against replays, and must stop new installs only.
+Nothing follows from absence: a model is retired, or a release withdrawn, only by a statement.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import cached_property
 
 import msgspec
 import zstandard
@@ -25,7 +27,7 @@ from tuf.ngclient.config import EnvelopeType
 
 from edgeq.ota import plan as plans
 from edgeq.ota.errors import Malformed, Untrusted
-from edgeq.ota.plan import Device, ModelPlan, Plan
+from edgeq.ota.plan import DailyWindow, Device, ModelPlan, Plan, Removal, Removals, Rule
 from edgeq.ota.release import Blob, require_format
 
 FORMAT = 1
@@ -74,6 +76,9 @@ class Goal:
     withdrawn: tuple[str, ...] = ()  # if it serves one of these, it returns to the release before
     blocked: str | None = None  # why nothing new may be installed now
     spread: int = 0  # before a download, wait for a random time of up to this many seconds
+    window: DailyWindow | None = None  # if it is closed now
+    signed: frozenset[str] | None = None  # the name's listed releases; None if pinned, or packed
+    removal: Removal | None = None  # that holds for this device
 
 
 class _Saved(Struct, frozen=True):
@@ -91,6 +96,7 @@ class Trusted:
     plan: Plan = field(default_factory=lambda: Plan(plans.FORMAT))
     releases: dict[str, Listed] = field(default_factory=dict)  # by id
     expiries: dict[str, float] = field(default_factory=dict)  # by role
+    removals: Removals = field(default_factory=dict)  # which the online key alone cannot make
 
     @classmethod
     def load(cls, fleet: str, root: str, saved: bytes | None = None) -> "Trusted":
@@ -112,13 +118,13 @@ class Trusted:
         """Write this durably before acting on it: it is the replay protection."""
         return msgspec.json.encode(self._saved)
 
-    def update(self, bundle: bytes, now: float) -> "Trusted":
-        """Believe a newer bundle. One that is already believed, or older, gives `self` back."""
+    def update(self, bundle: bytes) -> "Trusted":
+        """Believe a newer bundle. One that is already believed, or older, gives `self` back.
+
+        One that looks expired counts too, or a wrong clock would hide a withdrawal.
+        """
         with _refusing("the plan"):
-            newer = self._accept(_decompress(bundle))
-        if newer is not self and (problem := newer.expired(now)):
-            raise Untrusted(problem)
-        return newer
+            return self._accept(_decompress(bundle))
 
     def carry(self, bundle: bytes, release: str, now: float) -> "Trusted":
         """Make a pack's release the goal, until a later plan has one for this device.
@@ -148,14 +154,14 @@ class Trusted:
         return None
 
     def goals(self, device: Device, now: float) -> dict[str, Goal]:
-        """A goal for each model name that the operator has signed a release of."""
-        names = {listed.name for listed in self.releases.values() if not listed.trial}
-        return {name: self._goal(name, device, now) for name in sorted(names)}
+        """A goal for each model name that the operator has signed a release or a removal of."""
+        return {name: self._goal(name, device, now) for name in self._signed}
 
-    def retired(self, name: str) -> bool:
-        """Whether the operator has removed this model. The online key alone cannot."""
-        signed = any(each.name == name and not each.trial for each in self.releases.values())
-        return self.serial > 0 and not signed
+    @cached_property
+    def _signed(self) -> dict[str, frozenset[str]]:
+        served = [(each.name, id) for id, each in self.releases.items() if not each.trial]
+        names = sorted({*self.removals, *(name for name, _ in served)})
+        return {name: frozenset(id for own, id in served if own == name) for name in names}
 
     def trials(self, device: Device, now: float) -> list[Goal]:
         """Releases to test against the model of the goal's name, without serving them."""
@@ -166,13 +172,26 @@ class Trusted:
     def _goal(self, name: str, device: Device, now: float) -> Goal:
         model = self.plan.models.get(name, ModelPlan())
         rule, blocked = model.rule_for(device), self.expired(now)
-        release = rule.release if rule else None
+        removals = [r for r in self.removals.get(name, ()) if plans.matches(r.selector, device)]
+        # A later release that is on its way to this device is gated against what it has.
+        removal = removals[-1] if removals and not (rule or any(model.rules_for(device))) else None
         packed, serial = self._saved.carried.get(name, (None, 0))
-        if packed and packed not in model.withdrawn and (release is None or serial == self.serial):
-            release, blocked = packed, self.expired(now, ignoring=_ONLINE_ROLES)
-        listed = self.releases.get(release or "")
-        manifest = listed.manifest if listed and listed.name == name and not listed.trial else None
-        return Goal(name, manifest, model.withdrawn, blocked, rule.spread if rule else 0)
+        by_pack = packed not in (None, *model.withdrawn) and (
+            serial == self.serial or not (rule or removal)
+        )
+        if packed and by_pack:
+            rule, removal, blocked = Rule(packed), None, self.expired(now, ignoring=_ONLINE_ROLES)
+        signed = self._signed[name]
+        return Goal(
+            name,
+            self.releases[rule.release].manifest if rule and rule.release in signed else None,
+            model.withdrawn,
+            blocked,
+            rule.spread if rule else 0,
+            rule.window if rule and rule.window and not rule.window.is_open(now) else None,
+            None if by_pack or device.id in model.pins else signed,
+            removal,
+        )
 
     def _accept(self, signed: Signed) -> "Trusted":
         verifier, root = _verifier(self._saved.root), self._saved.root
@@ -202,6 +221,7 @@ class Trusted:
             plan=msgspec.json.decode(signed.plan, type=Plan),
             releases={listed.manifest.sha256: listed for listed in releases},
             expiries={role: verifier[role].expires.timestamp() for role in roles},
+            removals=msgspec.convert(targets.unrecognized_fields.get("removals", {}), Removals),
         )
 
     def _recall(self, verifier: TrustedMetadataSet) -> bool:

@@ -159,7 +159,7 @@ class Soak:
                 os.kill(self.chance.choice(pids), signal.SIGKILL)
 
     def roll_back(self):
-        self.fleet.run("rollback", "fashion")
+        self.fleet.run("rollback", "fashion", "--release", self.newest_rollout()["release"])
 
     def restart_broker(self):
         self.broker.restart()

@@ -104,7 +104,7 @@ def test_damaged_files_are_asked_for_again_before_a_new_release_is(board, monkey
             task = asyncio.create_task(controller.run())
             while not controller.problems[0]:
                 await asyncio.sleep(0.01)
-            controller.aim(Goal("m", Blob(CANDIDATE, 1)), retired=False)
+            controller.aim(Goal("m", Blob(CANDIDATE, 1)), [])
             while not installer.install.called:
                 await asyncio.sleep(0.01)
             await cancel(task)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import msgspec
 import pytest
 from hypothesis import given
@@ -7,6 +9,7 @@ from edgeq.agent.record import MOST_DEATHS, Action, Installed, ModelRecord, Situ
 from edgeq.agent.state_file import StateFile
 from edgeq.errors import UsageError
 from edgeq.ota.messages import Attempt, Reason
+from edgeq.ota.plan import DailyWindow, Removal
 from edgeq.ota.release import Blob
 from edgeq.ota.trust import Goal
 
@@ -15,6 +18,8 @@ CRASH = Reason("crashed", "it died")
 ON_A = ModelRecord().switched(A, 10).proven()
 TRYING_B = ON_A.switched(B, 10)
 ON_B = TRYING_B.proven()
+NIGHT = DailyWindow.parse("22-5:30")
+AWAITS_NIGHT = Reason("window", "it waits for its window, 22:00-05:30")
 
 
 def goal(wanted=None, withdrawn=(), blocked=None):
@@ -28,7 +33,12 @@ def goal(wanted=None, withdrawn=(), blocked=None):
         (ON_A, goal(), {}, Action("nothing")),
         (ON_A, goal(A), {}, Action("nothing")),
         (ON_A, goal(B), {}, Action("install", B.manifest)),
-        (ON_A, goal(B, blocked="expired"), {}, Action("wait", B.manifest, "expired")),
+        (
+            ON_A,
+            goal(B, blocked="expired"),
+            {},
+            Action("wait", B.manifest, Reason("blocked", "expired")),
+        ),
         (TRYING_B, goal(C), {}, Action("install", C.manifest)),
         (TRYING_B.reverted(CRASH), goal(B), {}, Action("nothing")),
         (ON_A.refused(Attempt(B.release, "refused")), goal(B), {}, Action("nothing")),
@@ -39,6 +49,14 @@ def goal(wanted=None, withdrawn=(), blocked=None):
         (ON_B, goal(B, withdrawn=[B]), {}, Action("nothing")),  # pinned
         (ON_B, goal(withdrawn=[A, B]), {}, Action("nothing")),
         (ON_A, goal(withdrawn=[A]), {}, Action("nothing")),  # there is nothing to go back to
+        (ON_A, goal(C, withdrawn=[A], blocked="expired"), {}, Action("install", C.manifest)),
+        (ON_A.withdrawing([B.release]), goal(B), {}, Action("nothing")),  # an older fleet folder
+        (ON_B, replace(goal(A), signed={A.release}), {}, Action("nothing")),  # that never knew B
+        (ON_A, replace(goal(), removal=Removal((), 0, 1)), {}, Action("retire")),
+        (ModelRecord(), replace(goal(), removal=Removal((), 0, 1)), {}, Action("nothing")),
+        (ON_A, replace(goal(B), window=NIGHT), {}, Action("wait", B.manifest, AWAITS_NIGHT)),
+        (ModelRecord(), replace(goal(B), window=NIGHT), {}, Action("install", B.manifest)),
+        (ON_B, replace(goal(A), window=NIGHT), {}, Action("swap")),
         (ON_A, goal(B), {"stale": True}, Action("refresh", A.manifest)),
         (ON_A, goal(B), {"untested": True}, Action("install", B.manifest)),
         (ON_A, None, {"untested": True}, Action("retest", A.manifest)),
@@ -50,11 +68,10 @@ def goal(wanted=None, withdrawn=(), blocked=None):
             {"stale": True, "installing": True, "upkeep_failed": True},
             Action("install", B.manifest),
         ),
-        (ON_A, None, {"retired": True}, Action("retire")),
-        (ModelRecord(), None, {"retired": True}, Action("nothing")),
     ],
 )
 def test_the_next_step(record, aim, options, step):
+    record = record.withdrawing(aim.withdrawn if aim else ())
     assert next_step(Situation(record, aim, **options)) == step
 
 

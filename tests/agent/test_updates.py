@@ -31,7 +31,7 @@ def test_calls_go_on_across_a_switch_a_refusal_and_a_rollback_without_the_files(
             opened.files.path(
                 sha256((fleet.home / "model-1.tflite").read_bytes()).hexdigest()
             ).unlink()
-        fleet.run("rollback", "fashion", "--wait")
+        fleet.run("rollback", "fashion", "--release", 2, "--wait")
     assert numbers == [1, 2, 1]
     assert agent.reported()["accuracy"] == 1
 

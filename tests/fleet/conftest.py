@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.boards import swarm  # noqa: F401
 from tests.support.broker import broker  # noqa: F401
+from tests.support.browser import page  # noqa: F401
 from tests.support.fleet import LocalFleet, fleet  # noqa: F401
 
 

@@ -230,7 +230,8 @@ def test_a_rollback_passes_over_releases_that_went_to_other_boards(idle, elsewhe
     for selector in ("all", elsewhere, "site=depot"):
         deploy(idle, demo.V1, "--no-gate", "--on", selector)
         end_newest(idle, "completed")
-    assert "back to fashion #1" in idle.run("rollback", "fashion")
+    assert "serve different releases" in idle.run("rollback", "fashion", exit_code=1)
+    assert "back to fashion #1" in idle.run("rollback", "fashion", "--release", 3)
     states = [rollout["state"] for rollout in idle.status()["rollouts"]]
     assert states == ["rolled back", "completed", "completed"]
 

@@ -118,7 +118,8 @@ def test_rollback_passes_over_halted_releases_and_remove_retires_the_model(fleet
     before = swarm.counts["Want"]
     assert "20 of 20" in fleet.run("rollback", "fashion", "--wait")
     assert (served(fleet), swarm.counts["Want"]) == ({1: 20}, before)
-    assert "no earlier completed release" in fleet.run("rollback", "fashion", exit_code=2)
+    withdraw_first = "rollback", "fashion", "--release", 1
+    assert "no earlier completed release" in fleet.run(*withdraw_first, exit_code=2)
     fleet.run("remove", "fashion", "--wait")
     assert (served(fleet), set(fleet.releases("other").values())) == ({None: 20}, {1})
     assert "It has other" in fleet.run("rollback", "fashion", exit_code=2)

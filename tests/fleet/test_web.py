@@ -2,7 +2,6 @@
 
 import base64
 import json
-import shutil
 import urllib.error
 import urllib.request
 from collections import Counter
@@ -16,9 +15,9 @@ from edgeq.fleet.web.views import PAGE
 from tests.support import demo
 from tests.support.boards import populate, swarm_of
 from tests.support.broker import LocalBroker, eventually
+from tests.support.browser import LEAST_CONTRAST, OVERFLOWING, expect
 from tests.support.fleet import LocalFleet
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 MARKUP = '<img src=x onerror="document.title=1"><b id="injected">'
 BOARDS = PAGE + 30
 
@@ -107,45 +106,51 @@ def test_beyond_loopback_it_needs_the_token(site, monkeypatch):
         get(url, Authorization="Basic " + base64.b64encode(f"any:{token}".encode()).decode())
 
 
-@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
-def test_the_dashboard_in_a_browser(site):
-    playwright = pytest.importorskip("playwright.sync_api")
-    expect, requests, errors = playwright.expect, [], []
-    expect.set_options(timeout=30_000)
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=CHROMIUM).new_page()
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("console", lambda message: errors.append(message.text))
-        page.on("pageerror", errors.append)
+def test_the_dashboard_in_a_browser(site, page):
+    requests, errors = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: errors.append(message.text))
+    page.on("pageerror", errors.append)
 
-        def shows_markup_as_text():
-            expect(page.locator("main")).to_contain_text(MARKUP)
-            expect(page.locator("#injected")).to_have_count(0)
+    def shows_markup_as_text():
+        expect(page.locator("main")).to_contain_text(MARKUP)
+        expect(page.locator("#injected")).to_have_count(0)
 
-        page.goto(site.url)
-        expect(page.locator("#online")).to_have_text(str(BOARDS))
-        expect(page.locator(".rollout .badge")).to_have_text(["halted", "completed"])
-        expect(page.locator(".rollout").last).to_contain_text(f"{BOARDS} serving")
-        expect(page.locator(".comparison circle").first).to_be_visible()
-        shows_markup_as_text()
+    page.goto(site.url)
+    expect(page.locator("#online")).to_have_text(str(BOARDS))
+    expect(page.locator(".rollout .badge")).to_have_text(["halted", "completed"])
+    expect(page.locator(".rollout").last).to_contain_text(f"{BOARDS} serving")
+    expect(page.locator(".comparison circle").first).to_be_visible()
+    shows_markup_as_text()
 
-        page.locator(".causes a").first.click()
-        expect(page.locator("h1")).to_contain_text("odd")
-        expect(page.locator(".column")).not_to_have_count(0)
-        shows_markup_as_text()
-        page.get_by_role("link", name="fashion").click()
-        expect(page.locator(".timeline circle").first).to_be_visible()
-        shows_markup_as_text()
-        page.get_by_role("link", name="Audit log").click()
-        shows_markup_as_text()
+    page.locator(".causes .all").first.click()
+    expect(page.locator(".devices tbody tr")).to_have_count(1)
+    page.get_by_role("link", name="odd", exact=True).click()
+    expect(page.locator("[data-plot] canvas")).to_be_visible()
+    shows_markup_as_text()
+    page.get_by_role("link", name="fashion").click()
+    expect(page.locator("[data-plot] canvas")).to_have_count(2)
+    shows_markup_as_text()
+    page.get_by_role("link", name="Audit log").click()
+    shows_markup_as_text()
 
-        page.get_by_role("link", name="Devices").click()
-        page.get_by_role("link", name="Next").click()
-        expect(page.locator(".devices tbody tr")).to_have_count(BOARDS - PAGE)
-        page.get_by_label("Find devices").fill("rare-2")
-        page.keyboard.press("Enter")
-        expect(page.locator(".devices tbody tr")).to_have_count(10)
-        site.swarm.add("rare-200")
-        expect(page.locator(".devices tbody tr")).to_have_count(11)  # by itself
+    page.get_by_role("link", name="Devices").click()
+    page.get_by_role("link", name="Next").click()
+    expect(page.locator(".devices tbody tr")).to_have_count(BOARDS - PAGE)
+    page.get_by_label("Find devices").fill("rare-2")
+    page.keyboard.press("Enter")
+    expect(page.locator(".devices tbody tr")).to_have_count(10)
+    site.swarm.add("rare-200")
+    expect(page.locator(".devices tbody tr")).to_have_count(11)  # by itself
     assert all(url.startswith(site.url) for url in requests)
     assert errors == []
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_every_page_fits_a_phone_and_has_aa_contrast(site, page, scheme):
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.emulate_media(color_scheme=scheme)
+    for path in "", "devices", "devices/odd", "models/fashion", "audit", "devices/nobody":
+        page.goto(site.url + path)
+        assert page.evaluate(OVERFLOWING) == [], path
+        assert page.evaluate(LEAST_CONTRAST) >= 4.5, path

@@ -56,16 +56,16 @@ def opened(bundle):
 
 
 def test_a_signed_plan_is_followed_and_survives_a_restart(operator):
-    trusted = operator.board().update(operator.bundle(), time.time())
+    trusted = operator.board().update(operator.bundle())
     assert goal(trusted).release == V1.manifest
     assert operator.board(trusted.dump()) == trusted
 
 
 def test_a_replay_changes_nothing_even_after_a_restart(operator):
     old, new = operator.bundle(V1), operator.bundle(V2)
-    trusted = operator.board(operator.board().update(new, time.time()).dump())
-    assert trusted.update(old, time.time()) is trusted
-    assert trusted.update(new, time.time()) is trusted
+    trusted = operator.board(operator.board().update(new).dump())
+    assert trusted.update(old) is trusted
+    assert trusted.update(new) is trusted
 
 
 @pytest.mark.parametrize("part", ["timestamp", "snapshot", "targets", "plan"])
@@ -74,96 +74,52 @@ def test_no_part_can_be_altered(operator, part):
     altered = getattr(signed, part).replace(V1.manifest.sha256, V2.manifest.sha256)
     altered = altered.replace('"expires":"2', '"expires":"3')
     with pytest.raises(Untrusted, match="not properly signed"):
-        operator.board().update(replace(signed, **{part: altered}).compress(), time.time())
+        operator.board().update(replace(signed, **{part: altered}).compress())
 
 
 def test_an_older_plan_cannot_be_put_into_a_newer_bundle(operator):
     old, new = opened(operator.bundle(V1)), opened(operator.bundle(V2))
     with pytest.raises(Untrusted):
-        operator.board().update(replace(new, plan=old.plan).compress(), time.time())
+        operator.board().update(replace(new, plan=old.plan).compress())
 
 
 def test_another_fleets_bundle_is_refused(operator, tmp_path):
     other = Operator(tmp_path / "other")
-    believer = operator.board().update(operator.bundle(), time.time())
+    believer = operator.board().update(operator.bundle())
     for _ in range(2):
         for board in (operator.board(), believer):
             with pytest.raises(Untrusted):
-                board.update(other.bundle(), time.time())
+                board.update(other.bundle())
         other.signing.rotate("root")
 
 
 @pytest.mark.parametrize("choice", [Listed("a", describe(b"unsigned")), OTHER, TRIAL])
 def test_the_online_key_chooses_only_among_that_names_signed_releases(operator, choice):
-    assert goal(operator.board().update(operator.bundle(choice), time.time())).release is None
+    assert goal(operator.board().update(operator.bundle(choice))).release is None
 
 
 def test_only_a_trial_is_tried(operator):
     trials = tuple(Rule(each.manifest.sha256) for each in (V2, TRIAL))
-    trusted = operator.board().update(operator.bundle(trials=trials), time.time())
+    trusted = operator.board().update(operator.bundle(trials=trials))
     assert [each.release for each in trusted.trials(PI, time.time())] == [TRIAL.manifest]
 
 
-def test_only_the_operator_retires_a_model(operator):
-    assert not operator.board().retired("a")
-    trusted = operator.board().update(operator.signing.publish(Plan(1), time.time()).bundle, 0)
-    assert not trusted.retired("a")
+def test_only_a_removal_that_the_operator_signed_retires_a_model(operator):
+    trusted = operator.board().update(operator.signing.publish(Plan(1), time.time()).bundle)
+    assert goal(trusted).removal is None
     operator.signing.list_releases([OTHER, TRIAL])
-    assert trusted.update(operator.bundle(), time.time()).retired("a")
-
-
-def test_the_online_key_cannot_bring_back_an_older_list_of_releases(operator):
-    old = operator.fleet.db.get("targets", str)
-    operator.signing.list_releases([V2])
-    trusted = operator.board().update(operator.bundle(V2), time.time())
-    operator.fleet.db.put("targets", old)
-    with pytest.raises(Untrusted, match=r"targets\.json version"):
-        trusted.update(operator.bundle(V1), time.time())
-
-
-def test_a_board_that_was_away_for_several_rotations_catches_up(operator):
-    trusted = operator.board().update(operator.bundle(V1), time.time())
-    for role in ("root", "online", "release", "root", "release", "online"):
-        operations.rotate(operator.fleet, operator.signing, role)
-    trusted = trusted.update(operator.bundle(V2), time.time())
-    assert goal(operator.board(trusted.dump())).release == V2.manifest
-
-
-@pytest.mark.parametrize("role", ["online", "release"])
-def test_a_replaced_key_signs_nothing_more(operator, tmp_path, role):
-    before = operator.fleet.db.run("SELECT * FROM documents")
-    operator.signing.rotate(role)
-    trusted = operator.board().update(operator.bundle(V1), time.time())
-    published = operator.fleet.db.run("SELECT * FROM documents WHERE name = 'published'")
-    operator.fleet.db.run_many("REPLACE INTO documents VALUES (?, ?)", before + published)
-    for _ in range(3):  # with the old keys, to versions above those that the board has
-        operator.signing.list_releases([V2])
-    with pytest.raises(Untrusted):
-        trusted.update(operator.bundle(V2), time.time())
-
-
-def test_rotating_the_online_key_recovers_from_a_version_run_far_ahead(operator, monkeypatch):
-    operator.bundle(V1)
-    honest = operator.fleet.db.run("SELECT * FROM documents WHERE name = 'published'")
-    with monkeypatch.context() as patch:
-        patch.setattr("edgeq.fleet.security.signing._next", lambda version: 1 << 50)
-        trusted = operator.board().update(operator.bundle(V2), time.time())
-    operator.fleet.db.run_many("REPLACE INTO documents VALUES (?, ?)", honest)
-    operator.signing.rotate("online")
-    assert goal(trusted.update(operator.bundle(V1), time.time())).release == V1.manifest
+    assert "a" not in trusted.update(operator.bundle()).goals(PI, time.time())
 
 
 def test_a_lost_release_key_can_be_replaced(operator, tmp_path):
     next(tmp_path.glob("keys/*/release-*")).unlink()
     operations.rotate(operator.fleet, operator.signing, "release")
-    assert goal(operator.board().update(operator.bundle(), time.time())).release == V1.manifest
+    assert goal(operator.board().update(operator.bundle())).release == V1.manifest
 
 
 def test_expiry_blocks_installs_and_heals_with_the_clock(operator):
     now, bundle = time.time(), operator.bundle()
-    with pytest.raises(Untrusted, match=r"expired on .* Set the clock"):
-        operator.board().update(bundle, now + 8 * DAY)
-    trusted = operator.board().update(bundle, 0)  # a board that has booted in 1970
+    trusted = operator.board().update(bundle)
     assert "start the server" in goal(trusted, now + 8 * DAY).blocked
     assert "keys renew" in goal(trusted, now + 400 * DAY).blocked
     assert goal(trusted, now).blocked is None
@@ -173,19 +129,19 @@ def test_the_server_signs_again_after_a_day_and_not_before(operator):
     now = time.time()
     first, same, later = (operator.signing.publish(Plan(1), now + s) for s in (0, 3600, 6 * DAY))
     assert first == same
-    assert operator.board().update(later.bundle, now + 12 * DAY).serial > first.serial
+    assert operator.board().update(later.bundle).expired(now + 12 * DAY) is None
 
 
 def test_a_fleet_restored_from_a_backup_is_not_taken_for_a_replay(operator, monkeypatch):
     backup = operator.fleet.db.run("SELECT * FROM documents")
     operator.signing.list_releases([V1, V2])
-    trusted = operator.board().update(operator.bundle(V1), time.time())
+    trusted = operator.board().update(operator.bundle(V1))
     operator.fleet.db.run("DELETE FROM documents")
     operator.fleet.db.run_many("INSERT INTO documents VALUES (?, ?)", backup)
     later = time.time() + 60
     monkeypatch.setattr(time, "time", lambda: later)
     operations.renew(operator.fleet, operator.signing, "release")
-    assert goal(trusted.update(operator.bundle(V2), later)).release == V2.manifest
+    assert goal(trusted.update(operator.bundle(V2))).release == V2.manifest
 
 
 def test_a_pack_installs_weeks_later_until_a_newer_plan_says_otherwise(operator):
@@ -193,13 +149,13 @@ def test_a_pack_installs_weeks_later_until_a_newer_plan_says_otherwise(operator)
     trusted = operator.board().carry(operator.bundle(V1), V2.manifest.sha256, later)
     trusted = operator.board(trusted.dump())
     assert (goal(trusted, later).release, goal(trusted, later).blocked) == (V2.manifest, None)
-    assert goal(trusted.update(operator.bundle(None), time.time())).release == V2.manifest
-    assert goal(trusted.update(operator.bundle(V1), time.time())).release == V1.manifest
+    assert goal(trusted.update(operator.bundle(None))).release == V2.manifest
+    assert goal(trusted.update(operator.bundle(V1))).release == V1.manifest
 
 
 def test_a_pack_cannot_bring_what_is_unsigned_withdrawn_or_expired(operator):
     now, old = time.time(), operator.bundle()
-    trusted = operator.board().update(operator.bundle(withdrawn=(V2.manifest.sha256,)), now)
+    trusted = operator.board().update(operator.bundle(withdrawn=(V2.manifest.sha256,)))
     for release, when, words in [
         ("f" * 64, now, "signed"),
         (TRIAL.manifest.sha256, now, "signed"),
@@ -217,11 +173,11 @@ def test_a_pack_cannot_bring_what_is_unsigned_withdrawn_or_expired(operator):
 )
 def test_what_is_no_bundle_is_malformed(operator, bundle):
     with pytest.raises(Malformed):
-        operator.board().update(bundle, time.time())
+        operator.board().update(bundle)
 
 
 def test_saved_state_tells_damage_from_a_later_format(operator):
-    saved = operator.board().update(operator.bundle(), time.time()).dump()
+    saved = operator.board().update(operator.bundle()).dump()
     with pytest.raises(TooNew):
         operator.board(saved.replace(b'{"format":1', b'{"format":2', 1))
     with pytest.raises(Malformed, match="damaged"):

@@ -5,8 +5,9 @@ import errno
 import logging
 import os
 import socket
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,12 +17,14 @@ from msgspec import Struct
 from edgeq.agent.faults import reason_for
 from edgeq.agent.local import address
 from edgeq.agent.waiting import until
+from edgeq.agent.worker.protocol import app_of, stalest_of_greediest
 from edgeq.errors import EdgeqError, UsageError
 
 log = logging.getLogger(__name__)
 
 LONGEST_REQUEST = 4096
-MOST_WAITING = 128  # connections that have not yet been answered or handed over
+MOST_WAITING = 384  # connections that have not yet been answered or handed over
+MOST_SILENT = 128  # of those, the ones that have not yet asked
 _PATIENCE = 10.0  # seconds for an app to ask, and to take its reply
 
 
@@ -58,6 +61,7 @@ Handler = Callable[[Request, socket.socket, IO[bytes] | None], Awaitable[Any]]
 class Listener:
     def __init__(self, path: Path, handle: Handler) -> None:
         self._path, self._handle = path, handle
+        self._silent: dict[socket.socket, list[int]] = {}  # by which app, and since when
         self._sock = socket.socket(socket.AF_UNIX)
         path.parent.mkdir(parents=True, exist_ok=True)
         with address(path) as name:
@@ -77,15 +81,30 @@ class Listener:
                     tasks.create_task(self._answer(sock)).add_done_callback(
                         lambda _: room.release()
                     )
+                    await asyncio.sleep(0)  # so that a flood cannot outrun the limit on silent ones
         finally:
             self._path.unlink(missing_ok=True)
             self._sock.close()
+
+    @contextmanager
+    def _while_silent(self, sock: socket.socket) -> Iterator[None]:
+        """One app's silent connections must not keep another's waiting."""
+        self._silent[sock] = [app_of(sock), time.monotonic_ns()]
+        if len(self._silent) > MOST_SILENT:
+            del self._silent[victim := stalest_of_greediest(self._silent)]
+            with suppress(OSError):
+                victim.shutdown(socket.SHUT_RD)  # what it has sent already is still read
+        try:
+            yield
+        finally:
+            self._silent.pop(sock, None)
 
     async def _answer(self, sock: socket.socket) -> None:
         with ExitStack() as opened:
             opened.enter_context(sock)
             try:
-                line, file = await _receive(sock, opened)
+                with self._while_silent(sock):
+                    line, file = await _receive(sock, opened)
                 reply = await self._handle(msgspec.json.decode(line, type=Request), sock, file)
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 reply = {"error": f"the request cannot be read: {error}.", "code": "bad-request"}

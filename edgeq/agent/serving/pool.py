@@ -18,9 +18,11 @@ from edgeq.agent.child import Child
 from edgeq.agent.faults import Fault
 from edgeq.agent.prepared import Placement
 from edgeq.agent.worker.protocol import UNAVAILABLE
+from edgeq.ota.messages import Reason
 
 _COUNT_EVERY = 1.0  # seconds
 _ASSESS_EVERY = 5.0
+_CROWDED_FOR = 300.0
 
 
 class Slot:
@@ -148,6 +150,11 @@ class Worker:
             await self.check()
 
     def _meter(self, slot: Slot, counts: dict[str, Any]) -> None:
+        if counts["turned_away"]:
+            text = (
+                f"{slot.name} is turning apps away: one opens connections and does not close them"
+            )
+            self._board.report(f"{slot.name}'s apps", Reason("busy", text), _CROWDED_FOR)
         if slot.serves:
             self._board.meters.count(slot.name, slot.placement, counts, self.child.memory())
 

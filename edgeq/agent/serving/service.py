@@ -131,11 +131,15 @@ class Service:
     async def baseline(self) -> Slot | None:
         """What to gate against: the best way to answer that has not failed for good.
 
-        None only if every way has, or if nothing is installed. Raises Fault while one may recover.
+        None only if every way has, or if it is withdrawn or nothing is installed. Raises Fault
+        while one may recover.
         """
         while not self.settled.is_set():  # a wait can end after the next step has begun
             await self.settled.wait()
-        if self.slot and self.slot.placement.release == self._state_file[self.name].release:
+        record = self._state_file[self.name]
+        if record.release in record.withdrawn:
+            return None
+        if self.slot and self.slot.placement.release == record.release:
             return self.slot
         for placement in self._options():
             if self.slot and self.slot.placement.key == placement.key:
@@ -178,6 +182,7 @@ class Service:
             placement.latency,
             shortened,
             placement.metric,
+            installed.number if installed and installed.release == placement.release else 0,
         )
 
     async def _step(self) -> float | None:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from edgeq.agent.board import Board
 from edgeq.agent.faults import Refused, reason_for
-from edgeq.agent.record import Action, Installed, ModelRecord, Situation, next_step
+from edgeq.agent.record import Action, Installed, ModelRecord, Situation, next_step, obstacle
 from edgeq.agent.serving.service import Service
 from edgeq.agent.updating.installer import Installer, persist
 from edgeq.agent.updating.job import Job
@@ -35,16 +35,17 @@ class Controller:
         self._service, self._board, self._installer = service, board, installer
         self._name, self._wake = service.name, asyncio.Event()
         self._goal: Goal | None = None
-        self._retired = False
         self._action, self._job = Action("nothing"), Job()
         self._trials: dict[str, tuple[Job, asyncio.Task[None] | None]] = {}  # by release
         self._upkeep_problem: Reason | None = None
         self._upkeep_rounds, self._rests_until = 0, 0.0
 
-    def aim(self, goal: Goal | None, retired: bool, trials: Sequence[Goal] = ()) -> None:
+    def aim(self, goal: Goal | None, trials: Sequence[Goal] = ()) -> None:
         if goal != self._goal and self._service.damaged:
             self.reconsider()  # mend what is served first, or there is nothing to gate against
-        self._goal, self._retired = goal, retired
+        self._goal = goal
+        if goal:
+            self._board.state_file.note(self._name, self._record.withdrawing(goal.withdrawn))
         self._aim_trials(trials)
         self.wake()
 
@@ -68,8 +69,7 @@ class Controller:
         wanted = self._goal.release.sha256 if self._goal and self._goal.release else None
         if self._action.do == "install":
             return ModelState(serving, self._job.attempt)
-        if self._action.do == "wait" and wanted:
-            reason = Reason("blocked", self._action.reason)
+        if wanted and (reason := self._action.reason or obstacle(record, self._goal)):
             return ModelState(serving, Attempt(wanted, "waiting", (reason,)))
         if refusal := record.refusal(wanted) or record.refusal(record.latest):
             return ModelState(serving, refusal)
@@ -120,7 +120,6 @@ class Controller:
         return Situation(
             self._record,
             self._goal,
-            retired=self._retired,
             stale=stale,
             untested=age > board.config.retest_hours * 3600,
             resting=time.monotonic() < self._rests_until,
@@ -140,9 +139,9 @@ class Controller:
         elif action.do == "go back":
             log.warning("%s: %.12s was withdrawn, so the board goes back", name, record.release)
             state_file.note(name, record.gone_back())
-        elif action.do == "retire":
+        elif action.do == "retire" and self._goal and self._goal.removal:
             log.info("%s: retired", name)
-            state_file.note(name, ModelRecord())
+            state_file.note(name, record.retired(for_good=not self._goal.removal.selector))
             for file in record.files - self._board.kept():
                 self._board.store.remove(file)
         return None

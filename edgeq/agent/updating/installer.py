@@ -102,7 +102,9 @@ class Installer:
             self._board.store.build, digest, lambda path: path.write_bytes(data)
         )
         files = (manifest.sha256, digest, *(blob.sha256 for blob in blobs))
-        return Installed(manifest, digest, files, prepared.placements[0].accuracy, time.time())
+        return Installed(
+            manifest, digest, files, prepared.placements[0].accuracy, time.time(), release.number
+        )
 
 
 async def persist(job: Job, attempt: Callable[[], Awaitable[_T]]) -> _T:

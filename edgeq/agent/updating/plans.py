@@ -29,7 +29,7 @@ class Plans:
 
     def offer(self, bundle: bytes) -> None:
         try:
-            self._believe(self.trusted.update(bundle, time.time()))
+            self._believe(self.trusted.update(bundle))
         except (Malformed, TooNew, Untrusted) as error:
             if not self._rejection or self._rejection[0] != reason_for(error):
                 log.warning("a plan was refused: %s", error)

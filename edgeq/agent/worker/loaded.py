@@ -19,7 +19,20 @@ import numpy as np
 
 from .borrow import borrow
 from .memory import fill, lay_out, views
-from .protocol import DONE, FAILED, HEADER, NEXT, RESET, RUN, RUN_OWN, Waiter, failure, send_line
+from .protocol import (
+    DONE,
+    FAILED,
+    HEADER,
+    NEXT,
+    RESET,
+    RUN,
+    RUN_OWN,
+    Waiter,
+    app_of,
+    failure,
+    send_line,
+    stalest_of_greediest,
+)
 
 # Given the agent's description of a release, makes something with a `Runner`'s `run`, `reset`,
 # `close` and `last_seconds`; and its `commit`, if the device keeps a model.
@@ -40,6 +53,8 @@ class Loaded:
         self.memory_size = lay_out(self._greeting)
         self._inward, self._outward = _keep_scales(self._greeting)
         self._threads: dict[socket.socket, threading.Thread] = {}
+        self._last_used: dict[socket.socket, list[int]] = {}  # by which app, and when
+        self._turned_away = 0
         self._times: list[int] = []
         self._failures: list[dict[str, str]] = []
         self._running_since = 0
@@ -51,8 +66,22 @@ class Loaded:
         sock = socket.socket(fileno=connection)
         sock.setblocking(True)
         thread = threading.Thread(target=self._attend, args=(request, sock, memory), daemon=True)
+        self._make_room(sock)
         self._threads[sock] = thread
         thread.start()
+
+    def _make_room(self, new: socket.socket) -> None:
+        """At the limit, the app with the most connections gives up its stalest, or is refused."""
+        held, app = dict(self._last_used), app_of(new)
+        if len(held) >= MOST_CONNECTIONS:
+            self._turned_away += 1
+            victim = stalest_of_greediest(held)
+            if held[victim][0] == app:
+                return
+            self._last_used.pop(victim, None)
+            with contextlib.suppress(OSError):
+                victim.shutdown(socket.SHUT_RD)
+        self._last_used[new] = [app, perf_counter_ns()]
 
     def commit(self) -> None:
         if self._keeps_model:
@@ -61,8 +90,9 @@ class Loaded:
 
     def take_counts(self, assess: bool) -> dict[str, Any]:
         """What has happened since this was last called. Never waits for a running call."""
-        since = self._running_since
+        since, turned_away, self._turned_away = self._running_since, self._turned_away, 0
         return {
+            "turned_away": turned_away,
             "times": _take(self._times),
             "failures": _take(self._failures),
             "running": (perf_counter_ns() - since) / 1e9 if since else 0.0,
@@ -105,8 +135,9 @@ class Loaded:
     def _attend(self, request: Any, sock: socket.socket, descriptor: int) -> None:
         try:
             with contextlib.suppress(OSError):  # the app has gone
-                if len(self._threads) > MOST_CONNECTIONS:
-                    problem = f"the model has {MOST_CONNECTIONS} connections already; reuse one"
+                use = self._last_used.get(sock)
+                if use is None:
+                    problem = f"this app has too many of the model's {MOST_CONNECTIONS} connections"
                     send_line(sock, {"error": problem, "code": "busy"})
                     return
                 memory = mmap.mmap(descriptor, 0)
@@ -116,18 +147,22 @@ class Loaded:
                         self._tap = (sock, memory, request["tap"])
                 else:
                     with self._model_for_connection() as model:
-                        self._answer(request, sock, memory, model)
+                        self._answer(request, sock, memory, model, use)
         finally:
             del self._threads[sock]
+            self._last_used.pop(sock, None)
             os.close(descriptor)
             sock.close()
 
-    def _answer(self, request: Any, sock: socket.socket, memory: mmap.mmap, model: Any) -> None:
+    def _answer(
+        self, request: Any, sock: socket.socket, memory: mmap.mmap, model: Any, use: list[int]
+    ) -> None:
         inputs, outputs = views(self._greeting, memory)
         live, inline = request["live"], not request["shared_memory"]
         receive = Waiter(sock).receive
         while True:
             operation, tapped = receive(), None
+            use[1] = perf_counter_ns()
             if operation not in (RUN, RUN_OWN, RESET):
                 return
             if inline and operation != RESET and not fill(sock, inputs):

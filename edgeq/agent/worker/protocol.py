@@ -13,6 +13,7 @@ import os
 import select
 import socket
 import struct
+from collections import Counter
 from time import perf_counter
 from typing import Any, Sequence, TypeVar
 
@@ -128,3 +129,14 @@ def intact(content: _T | None, path: str) -> _T:
     if content is None:
         raise Failure(DAMAGED, f"the stored file {path[-64:][:12]} is damaged or gone")
     return content
+
+
+def app_of(sock: socket.socket) -> int:
+    """The id of the process that connected."""
+    return int(struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+
+
+def stalest_of_greediest(held: dict[socket.socket, list[int]]) -> socket.socket:
+    """Given each connection's app and when it was last used."""
+    greediest = Counter(app for app, _ in held.values()).most_common(1)[0][0]
+    return min((sock for sock in held if held[sock][0] == greediest), key=held.__getitem__)

@@ -14,11 +14,11 @@ from edgeq.fleet.releasing.candidate import Candidate
 from edgeq.fleet.releasing.catalogue import relist, sweep
 from edgeq.fleet.releasing.lineage import Lineage
 from edgeq.fleet.releasing.survey import Group
-from edgeq.fleet.rollouts.rollout import ACTIVE, Policy, Rollout
+from edgeq.fleet.rollouts.rollout import Policy, Rollout
 from edgeq.fleet.security.signing import Signing
 from edgeq.fleet.storage.devices import Outline
 from edgeq.fleet.storage.folder import Files, Fleet
-from edgeq.fleet.storage.ledger import Ledger, covers
+from edgeq.fleet.storage.ledger import Ledger
 from edgeq.ota import delta
 from edgeq.ota.messages import MOST_MODELS, Reason
 from edgeq.ota.pairing import pair_tensors
@@ -82,7 +82,7 @@ def start_rollout(
         names = {listed.name for listed in signing.listed() if not listed.trial}
         if len(names | {release.name}) > MOST_MODELS:
             raise UsageError(f"a fleet has at most {MOST_MODELS} models. Remove one first.")
-        release = replace(release, number=ledger.next_number(release.name))
+        release = replace(release, number=ledger.next_number(release.name), created=time.time())
         manifest = fleet.files.add(write_release(release))
         rollout = Rollout(
             name=release.name,
@@ -90,24 +90,50 @@ def start_rollout(
             release=manifest.sha256,
             created=time.time(),
             selector=selector,
-            unable={
-                group.profile: tuple(Reason(each.code, str(each)) for each in group.findings)
-                for group in groups
-                if group.findings
-            },
+            unable=_unable(groups),
             policy=policy,
             download=_download(release, previous),
         )
         models = " and ".join(f"{v.kind} {v.model.sha256[:12]}" for v in release.variants)
         detail = f"#{rollout.number} {models} to {selector_text(selector)}"
         ledger.note("deployed", rollout.name, detail + ("" if release.gate else ", with no gate"))
-        for older in ledger.rollouts(rollout.name, ACTIVE):
-            if covers(rollout.rule, older.rule):
-                ledger.change(older, "superseded", f"by #{rollout.number}")
-        ledger.save(rollout)
+        rollout = ledger.start(rollout)
         relist(fleet, signing, Listed(release.name, manifest))
     sweep(fleet, signing)
     return rollout
+
+
+def start_promotion(
+    fleet: Fleet, original: Rollout, selector: Selector, groups: Sequence[Group], policy: Policy
+) -> Rollout:
+    ledger = Ledger(fleet.db)
+    with fleet.db.transaction():
+        if ledger.latest(original).state != "completed":
+            raise UsageError(
+                f"{original.title} has been {ledger.latest(original).state} meanwhile."
+            )
+        last = next(r for r in ledger.rollouts(original.name) if r.number == original.number)
+        rollout = Rollout(
+            name=original.name,
+            number=original.number,
+            promotion=last.promotion + 1,
+            release=original.release,
+            created=time.time(),
+            selector=selector,
+            unable=_unable(groups),
+            policy=policy,
+            download=original.download,
+        )
+        ledger.note("promoted", rollout.name, f"#{rollout.number} to {selector_text(selector)}")
+        return ledger.start(rollout)
+
+
+def _unable(groups: Sequence[Group]) -> dict[str, tuple[Reason, ...]]:
+    return {
+        group.profile: tuple(Reason(each.code, str(each)) for each in group.findings)
+        for group in groups
+        if group.findings
+    }
 
 
 def _download(release: Release, previous: Release | None) -> int:

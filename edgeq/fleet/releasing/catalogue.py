@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 
 from edgeq.errors import EdgeqError
-from edgeq.fleet.rollouts.rollout import IN_PLAN, WITHDRAWN
+from edgeq.fleet.rollouts.rollout import ENDED_BADLY, IN_PLAN
 from edgeq.fleet.security.signing import Signing
 from edgeq.fleet.storage.folder import Fleet
 from edgeq.fleet.storage.ledger import Ledger
@@ -21,8 +21,8 @@ def relist(fleet: Fleet, signing: Signing, *added: Listed) -> None:
     plan = ledger.plan(now)
     wanted = {rule.release for rule in plan.trials}
     for name, model in plan.models.items():
-        rollouts = ledger.rollouts(name, (*IN_PLAN, *WITHDRAWN))
-        completed = [rollout for rollout in rollouts if rollout.state == "completed"]
+        rollouts = ledger.rollouts(name, (*IN_PLAN, *ENDED_BADLY))
+        completed = [r for r in rollouts if r.state == "completed" and not r.promotion]
         wanted.update(each.release for each in (*rollouts[:_RECENT], *completed[:ROLLBACK_DEPTH]))
         wanted.update(model.pins.values(), (rule.release for rule in model.rules))
         for rule in model.rules:

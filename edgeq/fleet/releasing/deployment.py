@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from edgeq.errors import EdgeqError, UsageError
 from edgeq.fleet.releasing import gating
-from edgeq.fleet.releasing.assembly import assemble, start_rollout
+from edgeq.fleet.releasing.assembly import assemble, start_promotion, start_rollout
 from edgeq.fleet.releasing.candidate import Candidate, gather
 from edgeq.fleet.releasing.lineage import lineage_of
-from edgeq.fleet.releasing.survey import Group, require_a_taker, survey, unknown_labels
+from edgeq.fleet.releasing.survey import Group, require_a_taker, survey
 from edgeq.fleet.rollouts.rollout import Policy, Rollout
 from edgeq.fleet.security.signing import Signing
-from edgeq.fleet.storage.devices import load_devices
+from edgeq.fleet.storage.devices import load_devices, unknown_labels
 from edgeq.fleet.storage.folder import Fleet
 from edgeq.fleet.storage.ledger import Ledger
 from edgeq.ota.plan import Selector, selector_text
@@ -63,7 +63,7 @@ class Deployment:
     @property
     def warnings(self) -> list[str]:
         findings = [str(each) for model in self.candidate.models for each in model.warnings]
-        return findings + unknown_labels(self._selector, self._devices)
+        return findings + unknown_labels(self._selector, [d.device for d in self._devices.values()])
 
     def require_a_taker(self) -> None:
         require_a_taker(self.candidate, self.groups or [])
@@ -105,6 +105,10 @@ class Deployment:
             self.judgement.score = self.judgement.score if floor is None else floor
             self.judgement.best = lineage.presumed_best
         return self.judgement
+
+    def promote(self, original: Rollout, policy: Policy) -> Rollout:
+        """In place of `sign`, for a candidate that is a signed release already."""
+        return start_promotion(self._fleet, original, self._selector, self.groups or (), policy)
 
     def sign(self, signing: Signing, policy: Policy, probation: float) -> tuple[Rollout, Release]:
         fleet, source = self._fleet, self._lineage.source

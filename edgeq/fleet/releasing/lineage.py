@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from edgeq.errors import EdgeqError
-from edgeq.fleet.rollouts.rollout import IN_PLAN, WITHDRAWN, Rollout
+from edgeq.fleet.rollouts.rollout import ENDED_BADLY, IN_PLAN, Rollout
 from edgeq.fleet.storage.devices import Outline
 from edgeq.fleet.storage.folder import Fleet
 from edgeq.fleet.storage.ledger import Ledger, apart, covers, model_plan
@@ -43,7 +43,9 @@ def lineage_of(
     fleet: Fleet, name: str, selector: Selector, devices: Mapping[str, Outline]
 ) -> Lineage:
     ledger, ours = Ledger(fleet.db), Rule("", selector)
-    related = [r for r in ledger.rollouts(name, (*IN_PLAN, *WITHDRAWN)) if not apart(r.rule, ours)]
+    related = [
+        r for r in ledger.rollouts(name, (*IN_PLAN, *ENDED_BADLY)) if not apart(r.rule, ours)
+    ]
     if not related:
         return Lineage()
     served = _served(related, ours, devices)

@@ -50,16 +50,6 @@ def survey(
     return groups
 
 
-def unknown_labels(selector: Selector, devices: Mapping[str, Outline]) -> list[str]:
-    """Warnings. A misspelt label takes no board or, after `!=`, every one."""
-    known = {"id"}.union(*(outline.device.labels for outline in devices.values()))
-    return [
-        f"no board has a label called {term.label}. They have {', '.join(sorted(known)[:20])}."
-        for term in selector
-        if devices and term.label not in known
-    ]
-
-
 def require_a_taker(candidate: Candidate, groups: list[Group]) -> None:
     """Refuse what no target can run. With none known yet, this machine or a typical board must."""
     if not groups:

@@ -9,14 +9,14 @@ from msgspec import Struct
 
 from edgeq.errors import UsageError
 from edgeq.ota.messages import ModelState, Reason
-from edgeq.ota.plan import Rule, Selector
+from edgeq.ota.plan import DailyWindow, Rule, Selector
 
 RolloutState = Literal[
     "running", "paused", "superseded", "completed", "halted", "aborted", "rolled back", "removed"
 ]
 ACTIVE = ("running", "paused")
 IN_PLAN = (*ACTIVE, "superseded", "completed")
-WITHDRAWN = ("halted", "aborted", "rolled back")
+ENDED_BADLY = ("halted", "aborted", "rolled back")
 
 Outcome = Literal["serving", "failed", "pending", "offline"]
 Standing = tuple[Outcome, tuple[Reason, ...]]
@@ -32,6 +32,7 @@ class Policy(Struct, frozen=True):
     max_failures: float = 0.05  # as a share of the boards in the open stages
     stage_timeout: float = 1800.0  # seconds with no result, after which silence is failure
     bandwidth: float = 125e6  # bytes a second that the server may be asked for
+    window: DailyWindow | None = None
 
 
 class Stage(Struct, frozen=True):
@@ -58,9 +59,11 @@ class Cause(Struct, frozen=True):
 class Rollout(Struct, frozen=True, kw_only=True):
     name: str
     number: int
+    promotion: int = 0  # counts the later rollouts that take the same release to more boards
     release: str
     created: float
     selector: Selector = ()
+    removals: int = 0  # see `Rule`
     unable: dict[str, tuple[Reason, ...]] = {}  # profiles that cannot run it, and why
     policy: Policy = Policy()
     download: int = 0  # bytes, for a board that has the release before
@@ -77,7 +80,13 @@ class Rollout(Struct, frozen=True, kw_only=True):
     def rule(self) -> Rule:
         threshold = self.stages[-1].threshold if self.stages else 0
         spread = self.spread if self.state in ACTIVE else 0
-        return Rule(self.release, self.selector, threshold, tuple(self.unable), spread)
+        unable, window = tuple(self.unable), self.policy.window
+        return Rule(self.release, self.selector, threshold, unable, spread, window, self.removals)
+
+    @property
+    def withdraws(self) -> bool:
+        """A promotion that ends badly leaves the release where it had already proven itself."""
+        return self.state in ENDED_BADLY and (not self.promotion or self.state == "rolled back")
 
     @property
     def title(self) -> str:
@@ -111,8 +120,8 @@ def group_causes(
     )
 
 
-def some(devices: Sequence[str], count: int) -> str:
-    return ", ".join(devices[:3]) + (f" and {count - 3:,} more" if count > 3 else "")
+def some(devices: Sequence[str], count: int, most: int = 3) -> str:
+    return ", ".join(devices[:most]) + (f" and {count - most:,} more" if count > most else "")
 
 
 def parse_stages(text: str) -> tuple[float, ...]:

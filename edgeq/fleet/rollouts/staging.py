@@ -14,7 +14,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from edgeq.fleet.rollouts.rollout import Rollout, Stage, group_causes, outcome
-from edgeq.ota.messages import ModelState, Reason
+from edgeq.ota.messages import WINDOW, ModelState, Reason
 from edgeq.ota.plan import EVERYONE
 
 _MOST_VANISHED = 3
@@ -91,6 +91,8 @@ def _judge(
         seconds = pending * rollout.download / rollout.policy.bandwidth
         rollout = replace(rollout, spread=int(min(seconds, _LONGEST_SPREAD)))
     moved = now if _has_moved(rollout.stages, stages) else rollout.moved
+    if any(reason.code == WINDOW for reasons in troubles.values() for reason in reasons):
+        moved = now  # no time is up while a board waits for its daily window
     if now - max(moved, since) > rollout.policy.stage_timeout + rollout.spread:
         failed, pending = failed + pending, 0
         troubles |= dict.fromkeys(silent, (_SILENT,))

@@ -4,14 +4,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 
 from edgeq.errors import EdgeqError, Inconclusive
-from edgeq.fleet.rollouts.rollout import ACTIVE, Cause, Rollout, Standing, group_causes, outcome
+from edgeq.fleet.rollouts.rollout import ACTIVE, Cause, Rollout, Standing, group_causes
 from edgeq.fleet.storage.devices import Outline, load_devices
 from edgeq.fleet.storage.folder import Fleet
 from edgeq.fleet.storage.ledger import Ledger
 from edgeq.fleet.storage.server_lock import server_status
 from edgeq.ota.link import LONGEST_PAUSE
 from edgeq.ota.names import printable
-from edgeq.ota.plan import ModelPlan
 
 NOBODY_FOR = 5.0  # seconds with no server or no target, after which waiting is given up
 COMING_BACK = LONGEST_PAUSE + 15  # for a server to find its broker, or boards a new server
@@ -43,7 +42,7 @@ def follow_rollout(
     """The rollout once it has ended, or has no target online, or the time is up."""
     ledger, attended = Ledger(fleet.db), time.monotonic()
     for _ in looks(fleet, timeout):
-        rollout = ledger.rollout(rollout.name, rollout.number) or rollout
+        rollout = ledger.latest(rollout)
         show(rollout)
         if rollout.state not in ACTIVE:
             break
@@ -70,14 +69,16 @@ def require_completed(rollout: Rollout) -> None:
         raise EdgeqError(f"{rollout.title} was {rollout.state} before it completed.")
 
 
-def await_plan(
-    fleet: Fleet, name: str, before: ModelPlan, timeout: float, show: Callable[[int, int], object]
-) -> int:
-    """Wait until the online boards whose goal differs from `before` serve it. Returns how many."""
-    plan = Ledger(fleet.db).plan(time.time()).models.get(name)
+def await_boards(
+    fleet: Fleet,
+    standings: Callable[[Mapping[str, Outline]], Mapping[str, Standing]],
+    timeout: float,
+    show: Callable[[int, int], object],
+) -> None:
+    """Wait until none of the online boards that have a standing is pending."""
     pending, causes = 0, ""
     for _ in looks(fleet, timeout):
-        results = dict(_progress(name, before, plan, load_devices(fleet.db)))
+        results = standings({id: d for id, d in load_devices(fleet.db).items() if d.reachable})
         states = [state for state, _ in results.values()]
         pending = states.count("pending")
         causes = describe_causes(group_causes((id, why) for id, (_, why) in results.items()))
@@ -87,21 +88,23 @@ def await_plan(
         if not pending and "failed" in states:
             raise EdgeqError(f"{states.count('failed')} of {len(states)} boards refused.{causes}")
         if not pending:
-            return len(states)
+            return
     raise Inconclusive(f"the time is up, and {pending} boards have yet to follow.{causes}")
 
 
-def _progress(
-    name: str, before: ModelPlan, plan: ModelPlan | None, devices: Mapping[str, Outline]
-) -> Iterator[tuple[str, Standing]]:
-    for device_id, outline in devices.items():
-        device, model = outline.device, outline.model(name)
-        if not outline.reachable:
-            continue
-        if plan is None:  # the model was removed
-            yield device_id, ("pending" if model.serving else "serving", ())
-        elif (goal := plan.release_for(device)) and goal != before.release_for(device):
-            yield device_id, outcome(model, goal)
+def await_reports(
+    fleet: Fleet, seconds: float, show: Callable[[int, int], object], ended: Callable[[], bool]
+) -> None:
+    """Wait until each board that was online has spoken, and had a moment to judge the plan."""
+    began, quiet_since = time.time(), time.monotonic()
+    end = quiet_since + seconds
+    while not ended() and time.monotonic() < min(end, quiet_since + NOBODY_FOR):
+        expected = [d for d in load_devices(fleet.db).values() if d.online]
+        heard = sum(device.seen >= began for device in expected)
+        show(heard, len(expected))
+        if heard < len(expected) or not server_status(fleet).connected:
+            quiet_since = time.monotonic()
+        time.sleep(5 * _POLL)
 
 
 def describe_causes(causes: tuple[Cause, ...]) -> str:

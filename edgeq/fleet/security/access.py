@@ -10,6 +10,7 @@ import getpass
 import hashlib
 import hmac
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
 
 from edgeq.files import write_atomically
@@ -42,11 +43,14 @@ class Passwords:
     def issue(self, user: str) -> str:
         """Make a password, in place of any that the user had."""
         password = secrets.token_urlsafe(24)
-        self._replace(user, _hashed(password, secrets.token_bytes(12), _ROUNDS))
+        self.admit(user, password)
         return password
 
+    def admit(self, user: str, password: str) -> None:
+        self.change({user: _hashed(password, secrets.token_bytes(12), _ROUNDS)})
+
     def revoke(self, user: str) -> None:
-        self._replace(user, None)
+        self.change({user: None})
 
     def read(self) -> dict[str, str]:
         lines = self.path.read_text().splitlines() if self.path.exists() else []
@@ -54,10 +58,10 @@ class Passwords:
             user: hashed for user, _, hashed in (line.partition(":") for line in lines) if hashed
         }
 
-    def _replace(self, user: str, hashed: str | None) -> None:
+    def change(self, hashes: Mapping[str, str | None]) -> None:
         with self.path.with_suffix(".lock").open("ab") as lock:  # boards are enrolled in parallel
             fcntl.flock(lock, fcntl.LOCK_EX)
-            entries = {**self.read(), user: hashed}
+            entries = {**self.read(), **hashes}
             text = "".join(f"{name}:{value}\n" for name, value in entries.items() if value)
             write_atomically(self.path, text.encode())
 

@@ -20,14 +20,17 @@ from edgeq.fleet.security import certificates
 from edgeq.fleet.security.access import SERVER, Passwords, write_mosquitto_files
 from edgeq.fleet.security.certificates import Identity
 from edgeq.fleet.security.keys import KeyRing
+from edgeq.fleet.security.second_copy import write_second_copy
 from edgeq.fleet.security.signing import Signing
 from edgeq.fleet.storage.database import Database
 from edgeq.fleet.storage.devices import forget_device, load_record
 from edgeq.fleet.storage.folder import FORMAT, SETTINGS, Fleet
 from edgeq.fleet.storage.ledger import Ledger
 from edgeq.ota.broker import Broker
+from edgeq.ota.enrolment import FORMAT as ENROLMENT_FORMAT
 from edgeq.ota.enrolment import Enrolment, toml, write_enrolment
 from edgeq.ota.names import Topics, valid
+from edgeq.ota.settings import convert, read_table
 
 _AUTHORITY_KEY = "authority.pem"
 
@@ -125,10 +128,30 @@ def enroll(
     with fleet.db.transaction():
         fleet.db.put(remembered, labels)
         Ledger(fleet.db).note("enrolled", detail=device)
+        write_second_copy(fleet, KeyRing.of_operator(fleet.id, keys))
     return replace(enrolment, broker=broker)
 
 
-def revoke(fleet: Fleet, device: str) -> None:
+def readmit(fleet: Fleet, device: str, config: Path, keys: Path | None = None) -> None:
+    """Let a board in with the login of its own agent.toml, which a restored backup lacks."""
+    table = read_table(config, ENROLMENT_FORMAT)
+    own = convert(
+        config, {k: v for k, v in table.items() if k in Enrolment.__struct_fields__}, Enrolment
+    )
+    if not (runs_access(fleet) and own.broker.password):
+        raise UsageError("only a password that `edgeq enroll` made can be let back in.")
+    if (own.fleet, own.broker.username) != (fleet.id, valid(device, "device id")):
+        raise UsageError(
+            f"{config} is for {own.broker.username} of fleet {own.fleet}. Give {device}'s."
+        )
+    with fleet.db.transaction():
+        Passwords(fleet.folder).admit(device, own.broker.password)
+        fleet.db.put(f"labels/{device}", own.labels)
+        Ledger(fleet.db).note("readmitted", detail=device)
+        write_second_copy(fleet, KeyRing.of_operator(fleet.id, keys))
+
+
+def revoke(fleet: Fleet, device: str, keys: Path | None = None) -> None:
     """Take a device's password away, and forget the device."""
     passwords = Passwords(fleet.folder)
     with fleet.db.transaction():
@@ -140,6 +163,7 @@ def revoke(fleet: Fleet, device: str) -> None:
         forget_device(fleet.db, device)
         Ledger(fleet.db).unpin(device=device)
         Ledger(fleet.db).note("revoked", detail=device)
+        write_second_copy(fleet, KeyRing.of_operator(fleet.id, keys))
 
 
 def runs_access(fleet: Fleet) -> bool:

@@ -17,6 +17,7 @@ from tuf.api.metadata import Metadata, MetaFile, Root, Snapshot, TargetFile, Tar
 from edgeq.errors import EdgeqError
 from edgeq.fleet.security.keys import TUF_ROLES, KeyRing, Role, key_of
 from edgeq.fleet.storage.folder import Fleet
+from edgeq.fleet.storage.ledger import Ledger
 from edgeq.ota.messages import LARGEST_MESSAGE
 from edgeq.ota.plan import Plan
 from edgeq.ota.trust import PLAN_FILE, Listed, Signed
@@ -38,7 +39,7 @@ class Signing:
 
     def __init__(self, fleet: Fleet, keys: KeyRing | None = None) -> None:
         self._db = fleet.db
-        self._operator = keys or KeyRing.of_operator(fleet.id)
+        self.operator = keys or KeyRing.of_operator(fleet.id)
         self._online = KeyRing(fleet.folder / "keys")
 
     @property
@@ -69,7 +70,7 @@ class Signing:
         return [Listed.of(file) for file in targets.targets.values()] if targets else []
 
     def list_releases(self, releases: Iterable[Listed]) -> None:
-        """Sign, with the release key, that these and no others may be installed."""
+        """Sign with the release key that these and no others may be installed, and the removals."""
         files = {
             each.path: TargetFile(each.manifest.size, {"sha256": each.manifest.sha256}, each.path)
             for each in releases
@@ -77,6 +78,8 @@ class Signing:
         last = self._targets()
         version = _next(last.version if last else 0)
         targets = Targets(version, expires=self._expiry("release"), targets=files)
+        if removals := Ledger(self._db).removals():
+            targets.unrecognized_fields["removals"] = msgspec.to_builtins(removals)
         self._db.put("targets", _sign(targets, self.signer("release")))
 
     def renew(self, role: Role) -> None:
@@ -149,7 +152,7 @@ class Signing:
         return _moment(end)
 
     def _ring(self, role: Role) -> KeyRing:
-        return self._online if role == "online" else self._operator
+        return self._online if role == "online" else self.operator
 
 
 def _entrust(root: Root, role: Role, signer: Signer) -> None:

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Iterator, Mapping
 
-from edgeq.fleet.rollouts.rollout import ACTIVE, Rollout
+from edgeq.fleet.rollouts.rollout import ACTIVE, IN_PLAN, Rollout
 from edgeq.fleet.rollouts.staging import Target, advance
 from edgeq.fleet.storage.devices import Outline
 from edgeq.fleet.storage.ledger import Ledger
+from edgeq.ota.messages import WITHDRAWN_HERE
 from edgeq.ota.names import printable
 from edgeq.ota.plan import ModelPlan, position
 
@@ -25,16 +26,37 @@ def advance_rollouts(
 
 
 def targets(rollout: Rollout, plan: ModelPlan, devices: Mapping[str, Outline]) -> Iterator[Target]:
-    """The devices that the rollout is for: not pinned, and not taken by a newer one."""
-    rule, releases = rollout.rule, [each.release for each in plan.rules]
-    newer = plan.rules[: releases.index(rule.release)] if rule.release in releases else plan.rules
+    """The devices that the rollout is for: not pinned, not removed, and not taken by a newer one.
+
+    Nor are those of the release's earlier rollouts, which would be canaries that prove nothing.
+    """
+    rule = rollout.rule
+    place = next((k for k, each in enumerate(plan.rules) if each == rule), len(plan.rules))
+    own = [each for each in plan.rules[place + 1 :] if each.release == rule.release]
+    rivals = ModelPlan((*plan.rules[:place], *own), plan.pins, removals=plan.removals)
+    ours, contested = ModelPlan((rule,), removals=plan.removals), rivals.rules or plan.pins
     for device_id, outline in devices.items():
         device = outline.device
-        if device_id in plan.pins or not rule.targets(device):
+        if not (any(ours.rules_for(device)) if plan.removals else rule.targets(device)):
             continue
-        if not (newer and any(each.takes(device) for each in newer)):
-            place = position(rule.release, device_id)
-            yield Target(place, device_id, outline.reachable, outline.model(rollout.name))
+        if not (contested and rivals.rule_for(device)):
+            yield Target(
+                position(rule.release, device_id),
+                device_id,
+                outline.reachable,
+                outline.model(rollout.name),
+            )
+
+
+def adopt_withdrawals(ledger: Ledger, devices: Mapping[str, Outline], restored: float) -> None:
+    """After a restore, boards remember what was withdrawn since the backup, and are believed."""
+    attempts = (model.attempt for outline in devices.values() for model in outline.models.values())
+    withdrawn = {
+        a.release for a in attempts if a and any(r.code == WITHDRAWN_HERE for r in a.reasons)
+    }
+    for rollout in ledger.rollouts(states=IN_PLAN) if withdrawn else ():
+        if rollout.release in withdrawn and rollout.created < restored:
+            ledger.change(rollout, "rolled back", "as boards remember, and the backup did not")
 
 
 def _record(ledger: Ledger, before: Rollout, after: Rollout) -> None:

@@ -4,6 +4,9 @@ Replies are held back until `save` has been committed, since an acknowledgement 
 the message will survive the server's death.
 """
 
+from contextlib import suppress
+
+from edgeq.errors import EdgeqError
 from edgeq.fleet.storage.database import Database
 from edgeq.fleet.storage.devices import (
     DeviceRecord,
@@ -65,7 +68,7 @@ class Collector:
             record.online &= message.boot != record.state.boot
             self.replies.append((device, Ask("state")))
             return
-        record.seen, record.online = now, True
+        long_silent, record.seen, record.online = now - record.seen > OFFLINE_AFTER, now, True
         if isinstance(message, Profile):
             self._take_profile(record, message.capabilities)
             return
@@ -73,13 +76,26 @@ class Collector:
             doubtful = record.take_state(message, now)
             self.replies.append((device, Ack(message.boot, message.seq)))
         else:
-            doubtful = message.boot != record.state.boot
+            doubtful = message.boot != record.state.boot or long_silent
             self._take_reports(device, record, message, now)
         self.plans[device] = message.plan
         if doubtful:
             self.replies.append((device, Ask("state")))
         if record.state.profile not in self._profiles:
             self.replies.append((device, Ask("profile")))
+
+    def ask_those_unheard_since(self, moment: float) -> None:
+        """A board tells its state only when that changes, and a restored one may be out of date."""
+        unheard = (id for id, each in self.devices.items() if each.seen < moment) if moment else ()
+        self.replies += [(device, Ask("state")) for device in unheard]
+
+    def forget_unsaved(self) -> None:
+        """After a failed write. The devices repeat what they have had no reply to."""
+        self._history = History(self._db)
+        for unsaved in (self._changed, self._new_profiles, self.replies, self.plans):
+            unsaved.clear()
+        with suppress(EdgeqError):
+            self.devices, self._profiles = load_devices(self._db), set(load_profiles(self._db))
 
     def mark_silent(self, now: float, listening_since: float) -> None:
         before = now - OFFLINE_AFTER

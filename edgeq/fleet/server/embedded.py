@@ -6,6 +6,7 @@ own topics, by the same rules as in the Mosquitto configuration.
 
 import asyncio
 import logging
+import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -108,6 +109,14 @@ class _Broker(Amqtt):  # type: ignore[misc]
     ) -> None:
         packets = _PacketReader(reader, writer)
         await self.external_connected(packets, StreamWriterAdapter(writer), listener_name)
+
+    async def _create_server_instance(self, *arguments: Any) -> Any:
+        """asyncio's queue of 100 drops boards that join at once, and they then wait for seconds."""
+        server = await super()._create_server_instance(*arguments)
+        for listener in server.sockets:
+            with listener.dup() as same:
+                same.listen(socket.SOMAXCONN)
+        return server
 
     async def _publish_retained_messages_for_subscription(
         self, subscription: tuple[str, int], session: Any

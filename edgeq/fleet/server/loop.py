@@ -11,16 +11,17 @@ import time
 from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import IO
 
 from edgeq.errors import EdgeqError, UsageError
 from edgeq.fleet.security.signing import Published, Signing
-from edgeq.fleet.server.advancing import advance_rollouts
+from edgeq.fleet.server.advancing import adopt_withdrawals, advance_rollouts
 from edgeq.fleet.server.chunks import chunk_link
 from edgeq.fleet.server.collector import Collector
 from edgeq.fleet.storage.folder import Fleet
 from edgeq.fleet.storage.history import History
 from edgeq.fleet.storage.ledger import Ledger
-from edgeq.fleet.storage.server_lock import ServerStatus, sole_server
+from edgeq.fleet.storage.server_lock import PULSE, ServerStatus, flag_unwritable, sole_server
 from edgeq.ota.errors import Malformed
 from edgeq.ota.link import Link
 from edgeq.ota.messages import Bundle, decode_up, encode
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 _TURN = 0.05  # seconds over which messages are gathered into one write
 _REVIEW = 1.0  # at the longest between looks at the rollouts, whose timers run on their own
 _BROADCAST = 2.0  # how long a new plan may be on its way before a device is sent its own copy
+_BOARDS_BELIEVED_FOR = 30 * 24 * 3600  # after a restore
 _INBOX = 2048  # messages; past that, the link stops reading
 
 
@@ -78,7 +80,9 @@ class Server:
         self._announced = (0, 0.0)  # the serial that the broker has, and since when
         self._reviewed = self._review_cost = 0.0
         self._news = True
-        self._outside_changes = 0
+        self._outside_changes, self._pulse = 0, 0.0
+        self._unwritable: IO[bytes] | None = None
+        self._restored = fleet.db.get("restored", float) or 0
 
     def run(self, stop: threading.Event) -> None:
         self._link.start()
@@ -88,11 +92,15 @@ class Server:
                 try:
                     self._turn(time.time())
                 except EdgeqError as error:
-                    log.error("%s", error)
-                    self._collector = Collector(self._fleet.db)  # forget what was not saved
+                    if not self._unwritable:
+                        log.error("%s", error)
+                        self._unwritable = flag_unwritable(self._fleet)
+                    self._collector.forget_unsaved()
                     self._published, self._status = None, ServerStatus()
                     stop.wait(_REVIEW)
         finally:
+            if self._unwritable:
+                self._unwritable.close()
             self._chunks.stop()
             self._link.stop()
 
@@ -114,6 +122,9 @@ class Server:
                 collector.save()
                 if due:
                     self._review(now)
+            if self._unwritable and due:  # which has written the status afresh
+                self._unwritable.close()
+                self._unwritable = None
         self._speak()
 
     def _hear(self, now: float) -> None:
@@ -133,6 +144,8 @@ class Server:
         if connected:
             self._collector.mark_silent(now, self._listening_since)
             self._collector.save()
+            if now - self._restored < _BOARDS_BELIEVED_FOR:
+                adopt_withdrawals(self._ledger, self._collector.devices, self._restored)
             advance_rollouts(self._ledger, self._collector.devices, now, self._listening_since)
         try:
             self._published, self._problem = (
@@ -145,7 +158,12 @@ class Server:
             self._problem = str(error)
         History(db).prune(now)
         problem = self._link.problem or self._chunks.problem or self._problem
-        status = ServerStatus(True, connected, problem, self._dashboard, self._listening_since)
+        status = ServerStatus(
+            True, connected, problem, self._dashboard, self._listening_since, True
+        )
+        if time.monotonic() - self._pulse > PULSE:
+            self._pulse = time.monotonic()
+            db.put("pulse", self._pulse)
         if status != self._status:
             db.put("server", status)
             self._status = status
@@ -159,6 +177,7 @@ class Server:
             serial, since = self._announced
             if serial != published.serial:
                 if self._link.publish(topics.plan, encode(bundle), retain=True):
+                    collector.ask_those_unheard_since(0 if serial else self._restored)
                     self._announced = published.serial, time.monotonic()
             elif time.monotonic() - since > _BROADCAST:
                 behind = (device for device, plan in collector.plans.items() if plan < serial)

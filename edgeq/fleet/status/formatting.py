@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from edgeq.files import size_text
 from edgeq.fleet.rollouts.rollout import Stage
-from edgeq.fleet.status.values import DeviceStatus, ModelStatus
+from edgeq.fleet.status.values import DeviceStatus, ModelStatus, RolloutStatus
 
 UNKNOWN = "-"
 OUTCOMES = ("serving", "failed", "pending", "offline")
@@ -24,6 +24,24 @@ def stage_share(value: float) -> str:
 
 def stage(counts: Stage) -> str:
     return ", ".join(f"{n:,} {word}" for word in OUTCOMES if (n := getattr(counts, word)))
+
+
+def instead(rollout: RolloutStatus) -> str:
+    """What the boards of a rollout that ended badly serve now."""
+    counts = sorted(rollout.instead.items(), reverse=True)
+    served = ", ".join(f"{count:,} on {number(release)}" for release, count in counts)
+    return f"its boards now: {served}" if served else "none of its boards serves the model"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def ago(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit} ago"
+    return "just now"
 
 
 def milliseconds(value: float | None) -> str:
@@ -58,4 +76,4 @@ def activity(model: ModelStatus) -> str:
 def urgency(device: DeviceStatus) -> tuple[bool, bool, bool]:
     """Sorts first the devices that somebody should look at."""
     updating = any(model.update for model in device.models.values())
-    return not device.problems, not updating, device.online
+    return not device.problems, device.online, not updating

@@ -1,13 +1,14 @@
 """Working the fleet's status out from its database, one device's record at a time."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
 from statistics import fmean
 
-from edgeq.fleet.rollouts.rollout import ACTIVE, IN_PLAN, WITHDRAWN, Rollout, group_causes
+from edgeq.fleet.rollouts.rollout import ACTIVE, ENDED_BADLY, IN_PLAN, Rollout, group_causes
 from edgeq.fleet.status.values import (
+    UNKNOWN_RELEASE,
     DeviceStatus,
     FleetStatus,
     Latency,
@@ -17,10 +18,11 @@ from edgeq.fleet.status.values import (
     RolloutStatus,
     Update,
 )
-from edgeq.fleet.storage.devices import DeviceRecord, Use, board_of, each_record
+from edgeq.fleet.storage.devices import DeviceRecord, Use, board_of, each_record, enrolled
 from edgeq.fleet.storage.folder import Fleet
-from edgeq.fleet.storage.ledger import Ledger
+from edgeq.fleet.storage.ledger import Ledger, covers
 from edgeq.fleet.storage.server_lock import server_status
+from edgeq.ota.messages import WINDOW, Attempt
 from edgeq.ota.plan import Selector, matches
 from edgeq.quality.speed.latency import Histogram, merge
 
@@ -35,8 +37,10 @@ def fleet_status(fleet: Fleet, selector: Selector = ()) -> FleetStatus:
     devices, troubles = [], []
     groups: dict[tuple[str, int, str, str], _Group] = defaultdict(_Group)
     with fleet.db.transaction(write=False):
-        view = _View(fleet)
+        view, unheard = _View(fleet), dict.fromkeys(enrolled(fleet.db))
         for id, record in each_record(fleet.db):
+            unheard.pop(id, None)
+            view.count(id, record)
             if selector and not matches(selector, record.device(id)):
                 continue
             devices.append(device := view.device(id, record))
@@ -53,23 +57,16 @@ def fleet_status(fleet: Fleet, selector: Selector = ()) -> FleetStatus:
         time=view.now,
         server=server,
         warnings=[*([server.problem] if server.problem else []), *_expiring(expiries, view.now)],
-        rollouts=[RolloutStatus.of(rollout) for rollout in _worth_showing(view.rollouts)],
+        rollouts=[*view.worth_showing()],
         releases=[groups[key].summary(*key) for key in sorted(groups)],
         problems=group_causes(troubles, lambda problem: (problem.code, problem.subject)),
         devices=devices,
+        never_connected=[*unheard],
     )
 
 
 def device_status(fleet: Fleet, id: str, record: DeviceRecord) -> DeviceStatus:
     return _View(fleet).device(id, record)
-
-
-def _worth_showing(rollouts: list[Rollout]) -> Iterator[Rollout]:
-    newest = {rollout.name: rollout.number for rollout in reversed(rollouts)}
-    for rollout in sorted(rollouts, key=lambda rollout: -rollout.created):
-        recent = rollout.number > newest[rollout.name] - _ROLLOUTS_SHOWN
-        if rollout.state in ACTIVE or (recent and rollout.state != "removed"):
-            yield rollout
 
 
 def _expiring(expiries: Mapping[str, float], now: float) -> Iterator[str]:
@@ -89,11 +86,42 @@ class _View:
         ledger = Ledger(fleet.db)
         self.now, self.server, self.rollouts = time.time(), server_status(fleet), ledger.rollouts()
         self._numbers = {rollout.release: rollout.number for rollout in self.rollouts}
-        self._withdrawn = {each.release for each in self.rollouts if each.state in WITHDRAWN}
+        self._withdrawn = {each.release for each in self.rollouts if each.withdraws}
         in_force = [each for each in reversed(self.rollouts) if each.state in IN_PLAN]
         newest = {(each.name, each.selector): each for each in in_force}
         self._choosy = [rollout for rollout in newest.values() if rollout.unable]
         self._pins = {(name, device) for name, device, _ in ledger.pins()}
+        self._shown = self._recent_or_current()
+        self._instead = [(r, Counter[int]()) for r, _ in self._shown if r.state in ENDED_BADLY]
+
+    def _recent_or_current(self) -> list[tuple[Rollout, bool]]:
+        """Newest first, with whether each is current."""
+        shown, later = [], defaultdict[str, list[Rollout]](list)
+        for rollout in sorted(self.rollouts, key=lambda rollout: -rollout.created):
+            newer, ended = later[rollout.name], rollout.state in ENDED_BADLY
+            current = rollout.state in ACTIVE or not any(
+                covers(each.rule, rollout.rule) and (ended or each.state == "completed")
+                for each in newer
+            )
+            if rollout.state != "removed" and (current or len(newer) < _ROLLOUTS_SHOWN):
+                shown.append((rollout, current and rollout.state != "superseded"))
+                newer.append(rollout)
+        return shown
+
+    def count(self, id: str, record: DeviceRecord) -> None:
+        for rollout, counts in self._instead:
+            serving = record.model(rollout.name).serving
+            if serving and matches(rollout.selector, record.device(id)):
+                counts[self._numbers.get(serving.release, serving.number)] += 1
+
+    def worth_showing(self) -> Iterator[RolloutStatus]:
+        for rollout, current in self._shown:
+            status = RolloutStatus.of(rollout)
+            status.current = current
+            status.instead = next((dict(n) for each, n in self._instead if each is rollout), {})
+            if rollout.state == "running" and not self.server.connected:
+                status.waiting = "waiting for the server and its broker"
+            yield status
 
     def device(self, id: str, record: DeviceRecord) -> DeviceStatus:
         state = record.state
@@ -107,7 +135,7 @@ class _View:
             version=state.version,
             health=record.health,
             reports=record.reports,
-            problems=list(_problems(record, self._withdrawn, self.now)),
+            problems=list(_problems(record, self._numbers, self._withdrawn, self.now)),
             models={
                 name: _model(record, name, self._numbers, (name, id) in self._pins)
                 for name in state.models
@@ -118,26 +146,31 @@ class _View:
             reasons = rollout.unable.get(state.profile)
             if reasons and matches(rollout.selector, record.device(id)):
                 model = status.models.setdefault(rollout.name, ModelStatus())
-                if (model.release or 0) < rollout.number and not model.update:
-                    model.update = Update(
-                        rollout.number, "refused", None, [r.text for r in reasons]
-                    )
-                    status.problems += [
-                        Problem.about(rollout.name, r.code, r.text) for r in reasons
+                older = model.update
+                if max(model.release or 0, (older and older.release) or 0) < rollout.number:
+                    model.update = _update(rollout.number, Attempt("", "refused", reasons))
+                    stale = [f"{rollout.name}: {text}" for text in older.reasons] if older else []
+                    status.problems = [
+                        *(problem for problem in status.problems if problem.text not in stale),
+                        *(Problem.about(rollout.name, r.code, r.text) for r in reasons),
                     ]
         return status
+
+
+def _update(number: int | None, attempt: Attempt) -> Update:
+    texts, codes = [r.text for r in attempt.reasons], [r.code for r in attempt.reasons]
+    return Update(number, attempt.phase, attempt.progress, texts, codes)
 
 
 def _model(record: DeviceRecord, name: str, numbers: Mapping[str, int], pin: bool) -> ModelStatus:
     state, update = record.model(name), None
     if attempt := state.attempt:
-        reasons = [reason.text for reason in attempt.reasons]
-        update = Update(numbers.get(attempt.release), attempt.phase, attempt.progress, reasons)
+        update = _update(numbers.get(attempt.release), attempt)
     if not (serving := state.serving):
         return ModelStatus(pinned=pin, update=update)
     use = record.usage.get(serving.release, _UNUSED)
     return ModelStatus(
-        release=numbers.get(serving.release),
+        release=numbers.get(serving.release, serving.number or None),
         sha256=serving.sha256,
         backend=serving.backend,
         latency_ms=Latency.of(record.latency(name)),
@@ -155,7 +188,9 @@ def _model(record: DeviceRecord, name: str, numbers: Mapping[str, int], pin: boo
     )
 
 
-def _problems(record: DeviceRecord, withdrawn: Collection[str], now: float) -> Iterator[Problem]:
+def _problems(
+    record: DeviceRecord, known: Collection[str], withdrawn: Collection[str], now: float
+) -> Iterator[Problem]:
     yield from (Problem(reason.code, reason.text) for reason in record.state.problems)
     if record.has_twin(now):
         yield Problem("same-id", "two boards use this id. Give each its own `id` in agent.toml")
@@ -171,7 +206,15 @@ def _problems(record: DeviceRecord, withdrawn: Collection[str], now: float) -> I
             yield Problem("low-disk", f"its disk has {health.disk_free >> 20} MB free")
     for name, model in record.state.models.items():
         if model.attempt and model.attempt.release not in withdrawn:  # else it was right to refuse
-            yield from (Problem.about(name, why.code, why.text) for why in model.attempt.reasons)
+            reasons = (why for why in model.attempt.reasons if why.code != WINDOW)
+            yield from (Problem.about(name, why.code, why.text) for why in reasons)
+        if model.serving and model.serving.release not in known:
+            text = (
+                f"it serves #{model.serving.number or '?'}, which this fleet folder does not know"
+            )
+            yield Problem.about(name, UNKNOWN_RELEASE, f"{text}. Deploy that model again")
+        elif model.serving and model.serving.release in withdrawn:
+            yield Problem.about(name, "serves-withdrawn", "it still serves a withdrawn release")
         use = record.usage.get(model.serving.release) if model.serving else None
         for text in use.drift.reasons if use and use.drift else ():
             yield Problem.about(name, "drift", text)

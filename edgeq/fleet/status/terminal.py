@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from edgeq.fleet.rollouts.rollout import Cause, Rollout, Stage, some
+from edgeq.fleet.rollouts.rollout import ENDED_BADLY, Cause, Rollout, Stage, some
 from edgeq.fleet.status import formatting
 from edgeq.fleet.status.values import DeviceStatus, FleetStatus, Latency, ModelStatus, RolloutStatus
 from edgeq.fleet.storage.ledger import Event
@@ -113,24 +113,25 @@ def signed(rollout: Rollout, release: Release) -> RenderableType:
 def progress(rollout: Rollout) -> RenderableType:
     """Without what `deploy` says before and after it."""
     causes = () if rollout.state == "halted" else rollout.causes
-    return _rollout(RolloutStatus.of(replace(rollout, reason="", causes=causes)))
+    return _rollout(RolloutStatus.of(replace(rollout, reason="", causes=causes)), settled=False)
 
 
 def status(fleet: FleetStatus, most_devices: int | None) -> RenderableType:
     online = sum(device.online for device in fleet.devices)
     head = f"Fleet {fleet.fleet}: {online:,} of {len(fleet.devices):,} devices online."
+    if (absent := "offline" if fleet.server.connected else "unknown") == "unknown":
+        head = f"Fleet {fleet.fleet}: {len(fleet.devices):,} devices, as last heard."
     web = f" Dashboard: {fleet.server.dashboard}" if fleet.server.dashboard else ""
     parts: list[RenderableType] = [text(head + web, "bold")]
     parts += [text(f"warning: {warning}", "yellow") for warning in fleet.warnings]
-    newest = {rollout.name: rollout for rollout in reversed(fleet.rollouts)}
     for rollout in fleet.rollouts:
-        if newest[rollout.name] is rollout or rollout.state in ("running", "paused"):
+        if rollout.current:
             parts += ["", _rollout(rollout)]
     if len(fleet.devices) > len(fleet.releases) > 0:
         parts += ["", _releases(fleet)]
     if fleet.devices:
         devices = sorted(fleet.devices, key=formatting.urgency)[:most_devices]
-        parts += ["", _devices(sorted(devices, key=lambda device: device.id))]
+        parts += ["", _devices(sorted(devices, key=lambda device: device.id), absent)]
         if hidden := len(fleet.devices) - len(devices):
             parts.append(text(f"and {hidden:,} more; see them with --all or --on", "dim"))
     if len(fleet.devices) == 1:
@@ -140,7 +141,30 @@ def status(fleet: FleetStatus, most_devices: int | None) -> RenderableType:
         parts += [text(f"{device.id}: {problem.text}", "yellow") for problem in device.problems]
     elif fleet.problems:
         parts += ["", text("Problems", "bold"), *_causes(fleet.problems)]
+    if unheard := fleet.never_connected:
+        parts.append(
+            text(f"Enrolled, and never connected: {some(unheard, len(unheard), 10)}", "dim")
+        )
     return Group(*parts)
+
+
+def since_the_backup(fleet: FleetStatus, events: Iterable[Event], restored: float) -> list[Text]:
+    """What boards have said that the backup did not hold."""
+    lines = [
+        f"{e.name} {e.detail.partition(' ')[0]} was withdrawn since, and stays so."
+        for e in events
+        if e.action == "rolled back"
+    ]
+    lines += [f"{cause.where}: {cause.example}." for cause in fleet.problems]
+    if silent := [device.id for device in fleet.devices if device.last_seen < restored]:
+        lines.append(
+            f"Not heard yet: {some(silent, len(silent), 10)}. `edgeq status` shows what they say."
+        )
+    return [
+        *map(
+            text, [*fleet.warnings, *lines] or ["The boards know nothing that the backup does not."]
+        )
+    ]
 
 
 def audit_log(events: Iterable[Event]) -> RenderableType:
@@ -148,13 +172,15 @@ def audit_log(events: Iterable[Event]) -> RenderableType:
     return table(("time", "who", "what", "model", "detail"), rows)
 
 
-def _rollout(rollout: RolloutStatus) -> RenderableType:
+def _rollout(rollout: RolloutStatus, settled: bool = True) -> RenderableType:
     title = text(f"{rollout.name} #{rollout.release} to {rollout.targets}: ", "bold")
     title.append(rollout.state, _COLOURS.get(rollout.state, "dim"))
     if rollout.reason:
         title.append(f", {rollout.reason}")
-    elif rollout.state == "running" and rollout.online == 0:
-        title.append(", and waiting for a target to come online")
+    elif rollout.waiting:
+        title.append(f", {rollout.waiting}")
+    if settled and rollout.state in ENDED_BADLY:
+        return Group(title, text(f"  {formatting.instead(rollout)}"), *_causes(rollout.causes))
     lines = [title]
     for share, stage in zip(rollout.shares, rollout.stages, strict=False):
         if said := formatting.stage(stage):
@@ -194,12 +220,12 @@ def _releases(fleet: FleetStatus) -> Table:
     return table((*heads, "errors"), rows)
 
 
-def _devices(devices: Iterable[DeviceStatus]) -> Table:
+def _devices(devices: Iterable[DeviceStatus], absent: str) -> Table:
     rows = []
     for device in devices:
         heat = device.health.temperature if device.health else None
         state = "online" if heat is None else f"online {heat:.0f} C"
-        presence = text(state, "green") if device.online else text("offline", "red")
+        presence = text(state, "green") if device.online else text(absent, "red")
         for name, model in device.models.items() or [("", ModelStatus())]:
             serving = (
                 f"{name} {formatting.number(model.release)}",

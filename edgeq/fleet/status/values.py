@@ -1,13 +1,17 @@
 """The fleet as people see it: what `edgeq status`, the JSON API and the dashboard all show."""
 
+from datetime import UTC, datetime
+
 from msgspec import Struct
 
 from edgeq.fleet.rollouts.rollout import Cause, Rollout, Stage
 from edgeq.fleet.storage.server_lock import ServerStatus
-from edgeq.ota.messages import Health, Reason, SourceStats
+from edgeq.ota.messages import WINDOW, Health, Reason, SourceStats
 from edgeq.ota.plan import selector_text
 from edgeq.quality.gating.verdict import Drift
 from edgeq.quality.speed.latency import Histogram
+
+UNKNOWN_RELEASE = "unknown-release"  # the code of a problem
 
 
 class Latency(Struct, gc=False):
@@ -27,6 +31,7 @@ class Update(Struct, gc=False):
     phase: str
     progress: float | None
     reasons: list[str]
+    codes: list[str]
 
 
 class ModelStatus(Struct, kw_only=True, gc=False):
@@ -59,7 +64,7 @@ class Problem(Reason, frozen=True, array_like=False):
 
 class DeviceStatus(Struct, kw_only=True, gc=False):
     id: str
-    online: bool
+    online: bool  # False also while the server cannot tell
     last_seen: float
     board: str
     labels: dict[str, str]
@@ -102,6 +107,12 @@ class RolloutStatus(Struct, kw_only=True):
     stages: tuple[Stage, ...]  # those that have opened
     reason: str
     causes: tuple[Cause, ...]
+    promotion: int = 0
+    waiting: str = ""  # why an active one is not moving
+    current: bool = True  # no later one of its name has taken its place
+    instead: dict[
+        int, int
+    ] = {}  # once it has ended badly: how many of its boards serve each release
 
     @classmethod
     def of(cls, rollout: Rollout) -> "RolloutStatus":
@@ -117,7 +128,24 @@ class RolloutStatus(Struct, kw_only=True):
             stages=rollout.stages,
             reason=rollout.reason,
             causes=rollout.causes,
+            promotion=rollout.promotion,
+            waiting=_waiting(rollout),
         )
+
+
+def _waiting(rollout: Rollout) -> str:
+    policy = rollout.policy
+    if rollout.state == "paused":
+        return f"until `edgeq rollout resume {rollout.name} --release {rollout.number}`"
+    if rollout.state != "running":
+        return ""
+    if rollout.online == 0:
+        return "waiting for a target to come online"
+    if rollout.passed is not None and policy.soak:
+        end = datetime.fromtimestamp(rollout.passed + policy.soak, UTC)
+        return f"soaking until {end:%Y-%m-%d %H:%M:%S} UTC"
+    closed = any(cause.code == WINDOW for cause in rollout.causes)
+    return f"waiting for the boards' daily window, {policy.window}" if closed else ""
 
 
 class FleetStatus(Struct, kw_only=True):
@@ -129,3 +157,4 @@ class FleetStatus(Struct, kw_only=True):
     releases: list[ReleaseStatus]
     problems: tuple[Cause, ...]  # the online devices', grouped
     devices: list[DeviceStatus]
+    never_connected: list[str] = []  # enrolled

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,9 +11,9 @@ import msgspec
 from edgeq.errors import EdgeqError
 from edgeq.formats import require_known
 
-FORMAT = 1
+FORMAT = 2
 
-_SCHEMA = f"""
+_SCHEMA = """
 PRAGMA journal_mode = WAL;
 CREATE TABLE documents (name TEXT PRIMARY KEY, value BLOB NOT NULL);
 CREATE TABLE rollouts (
@@ -29,8 +29,20 @@ CREATE TABLE history (
     PRIMARY KEY (span, start, name, release, board)
 ) WITHOUT ROWID;
 CREATE TABLE audit (time REAL NOT NULL, actor TEXT, action TEXT, name TEXT, detail TEXT);
-PRAGMA user_version = {FORMAT};
+PRAGMA user_version = 1;
 """
+# From each format to the next. A new database goes through them too.
+_MIGRATIONS = {
+    1: """
+ALTER TABLE rollouts RENAME TO old;
+CREATE TABLE rollouts (
+    name TEXT NOT NULL, number INTEGER NOT NULL, promotion INTEGER NOT NULL, state TEXT NOT NULL,
+    value BLOB NOT NULL, PRIMARY KEY (name, number, promotion)
+);
+INSERT INTO rollouts SELECT name, number, 0, state, value FROM old;
+DROP TABLE old
+""",
+}
 
 _T = TypeVar("_T")
 
@@ -51,7 +63,22 @@ class Database:
             if create:
                 self._connection.executescript(_SCHEMA)
         self.run("PRAGMA synchronous = FULL")  # a receipt promises that a report is on disk
-        require_known(self.run("PRAGMA user_version")[0][0], FORMAT, path)
+        require_known(self._format, FORMAT, path)
+        while 0 < self._format < FORMAT:
+            with self.transaction():
+                if (found := self._format) < FORMAT:  # unless another process has just done it
+                    for statement in _MIGRATIONS[found].split(";"):
+                        self.run(statement)
+                    self.run(f"PRAGMA user_version = {found + 1}")
+
+    @property
+    def _format(self) -> int:
+        return int(self.run("PRAGMA user_version")[0][0])
+
+    def copy_to(self, path: Path) -> None:
+        """One consistent state of it, whatever is being written meanwhile."""
+        with self._explained(), closing(sqlite3.connect(path)) as copy:
+            self._connection.backup(copy)
 
     def close(self) -> None:
         self._connection.close()

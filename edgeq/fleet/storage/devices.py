@@ -1,7 +1,7 @@
 """What the server knows of one device, and how each message changes that. One row holds it all,
 so a report is counted and marked as counted in the same write."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
 
 import msgspec
@@ -21,7 +21,7 @@ from edgeq.ota.messages import (
     SourceStats,
     State,
 )
-from edgeq.ota.plan import Device
+from edgeq.ota.plan import Device, Selector
 from edgeq.quality.gating.verdict import Drift
 from edgeq.quality.speed.latency import Histogram
 
@@ -139,7 +139,9 @@ class Outline(Struct, gc=False):
     @classmethod
     def of(cls, device_id: str, record: DeviceRecord) -> "Outline":
         models = {
-            name: ModelState(each.serving and _serving(each.serving.release), each.attempt)
+            name: ModelState(
+                each.serving and _serving(each.serving.release, each.serving.number), each.attempt
+            )
             for name, each in record.state.models.items()
         }
         device = record.device(device_id)
@@ -155,8 +157,8 @@ class Outline(Struct, gc=False):
 
 
 @lru_cache(256)
-def _serving(release: str) -> Serving:
-    return Serving(release, "", "")
+def _serving(release: str, number: int) -> Serving:
+    return Serving(release, "", "", number=number)
 
 
 _DECODER = msgspec.msgpack.Decoder(DeviceRecord)
@@ -195,3 +197,24 @@ def load_profiles(db: Database) -> dict[str, bytes]:
 
 def save_profiles(db: Database, profiles: list[tuple[str, bytes]]) -> None:
     db.run_many("REPLACE INTO profiles VALUES (?, ?)", profiles)
+
+
+def enrolled(db: Database) -> list[str]:
+    rows = db.run("SELECT name FROM documents WHERE name GLOB 'labels/*' ORDER BY name")
+    return [name.removeprefix("labels/") for (name,) in rows]
+
+
+def unknown_labels(selector: Selector, devices: Collection[Device]) -> list[str]:
+    """Warnings. A misspelt label or value takes no board or, after `!=`, every one."""
+    known = {"id"}.union(*(device.labels for device in devices))
+    warnings = []
+    for term in selector if devices else ():
+        values = {d.id if term.label == "id" else d.labels.get(term.label, "") for d in devices}
+        if term.label not in known:
+            wrong, right = f"a label called {term.label}", known
+        elif missing := [value for value in term.values if value not in values]:
+            wrong, right = f"{term.label}={'|'.join(missing)}", values - {""}
+        else:
+            continue
+        warnings.append(f"no board has {wrong}. They have {', '.join(sorted(right)[:20])}.")
+    return warnings

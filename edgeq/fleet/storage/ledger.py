@@ -11,11 +11,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from edgeq.errors import UsageError
-from edgeq.fleet.rollouts.rollout import IN_PLAN, WITHDRAWN, Rollout, RolloutState
+from edgeq.fleet.rollouts.rollout import ACTIVE, ENDED_BADLY, IN_PLAN, Rollout, RolloutState
 from edgeq.fleet.storage.database import Database
-from edgeq.ota.plan import FORMAT, ModelPlan, Plan, Rule
+from edgeq.ota.plan import FORMAT, ModelPlan, Plan, Removal, Removals, Rule, Selector
 
-_MOST_WITHDRAWN = 16  # of one name; a board that was away for longer still follows the rules
+_MOST_WITHDRAWN = (
+    16  # of each kind, for one name; a board that was away for longer follows the rules
+)
 
 
 class Event(Struct, frozen=True):
@@ -37,7 +39,7 @@ class Ledger:
         rows = self._db.run(
             "SELECT value FROM rollouts WHERE name = coalesce(?, name) "
             f"AND ({not states} OR state IN ({','.join('?' * len(states))})) "
-            "ORDER BY name, number DESC",
+            "ORDER BY name, number DESC, promotion DESC",
             name,
             *states,
         )
@@ -45,27 +47,49 @@ class Ledger:
 
     def current(self, name: str) -> list[Rollout]:
         """The rollouts of a model that the fleet has, newest first."""
-        rollouts = self.rollouts(name, (*IN_PLAN, *WITHDRAWN))
+        rollouts = self.rollouts(name, (*IN_PLAN, *ENDED_BADLY))
         if not rollouts:
-            names = sorted({each.name for each in self.rollouts(states=(*IN_PLAN, *WITHDRAWN))})
+            names = sorted({each.name for each in self.rollouts(states=(*IN_PLAN, *ENDED_BADLY))})
             known = f"It has {', '.join(names)}" if names else "Deploy one first"
             raise UsageError(f"this fleet has no model named {name!r}. {known}.")
         return rollouts
 
-    def rollout(self, name: str, number: int) -> Rollout | None:
-        rows = self._db.run(
-            "SELECT value FROM rollouts WHERE name = ? AND number = ?", name, number
-        )
-        return msgspec.msgpack.decode(rows[0][0], type=Rollout) if rows else None
+    def latest(self, rollout: Rollout) -> Rollout:
+        query = "SELECT value FROM rollouts WHERE name = ? AND number = ? AND promotion = ?"
+        rows = self._db.run(query, rollout.name, rollout.number, rollout.promotion)
+        return msgspec.msgpack.decode(rows[0][0], type=Rollout) if rows else rollout
 
     def next_number(self, name: str) -> int:
-        return (
-            self._db.run("SELECT max(number) FROM rollouts WHERE name = ?", name)[0][0] or 0
-        ) + 1
+        last = self._db.run("SELECT max(number) FROM rollouts WHERE name = ?", name)[0][0] or 0
+        return max(last, *(removal.through for removal in self.removals().get(name, ())), 0) + 1
+
+    def start(self, rollout: Rollout) -> Rollout:
+        """Records a new rollout, which supersedes the unfinished ones that it covers."""
+        removals = self.removals().get(rollout.name)
+        rollout = replace(rollout, removals=removals[-1].serial if removals else 0)
+        for older in self.rollouts(rollout.name, ACTIVE):
+            if covers(rollout.rule, older.rule) and older.number < rollout.number:
+                self.change(older, "superseded", f"by #{rollout.number}")
+        self.save(rollout)
+        return rollout
+
+    def removals(self) -> Removals:
+        """With those that edgeq 0.1 made, which it marked only on their rollouts."""
+        query = "SELECT name, max(number) FROM rollouts WHERE state = 'removed' GROUP BY name"
+        marked = {name: [Removal((), number, 0)] for name, number in self._db.run(query)}
+        return marked | (self._db.get("removals", Removals) or {})
+
+    def add_removal(self, name: str, selector: Selector, through: int) -> None:
+        earlier = self.removals().get(name, [])
+        new = Removal(selector, through, earlier[-1].serial + 1 if earlier else 1)
+        kept = [each for each in earlier if not set(selector) <= set(each.selector)]
+        self._db.put("removals", self.removals() | {name: [*kept, new]})
 
     def save(self, rollout: Rollout) -> None:
-        row = rollout.name, rollout.number, rollout.state, msgspec.msgpack.encode(rollout)
-        self._db.run("REPLACE INTO rollouts VALUES (?, ?, ?, ?)", *row)
+        row = rollout.name, rollout.number, rollout.promotion, rollout.state
+        self._db.run(
+            "REPLACE INTO rollouts VALUES (?, ?, ?, ?, ?)", *row, msgspec.msgpack.encode(rollout)
+        )
 
     def change(self, rollout: Rollout, state: RolloutState, detail: str = "") -> Rollout:
         changed = replace(rollout, state=state, moved=time.time())
@@ -109,11 +133,13 @@ class Ledger:
 
     def plan(self, now: float) -> Plan:
         by_name: dict[str, list[Rollout]] = {}
-        for rollout in self.rollouts(states=(*IN_PLAN, *WITHDRAWN)):
+        for rollout in self.rollouts(states=(*IN_PLAN, *ENDED_BADLY)):
             by_name.setdefault(rollout.name, []).append(rollout)
-        pins = self.pins()
+        pins, removals = self.pins(), self.removals()
         models = {
-            name: model_plan(rollouts, {pin[1]: pin[2] for pin in pins if pin[0] == name})
+            name: model_plan(
+                rollouts, {pin[1]: pin[2] for pin in pins if pin[0] == name}, removals.get(name, ())
+            )
             for name, rollouts in by_name.items()
         }
         return Plan(FORMAT, models, tuple(self.trials(now)))
@@ -122,28 +148,41 @@ class Ledger:
         row = time.time(), self._actor or getpass.getuser(), action, name, detail
         self._db.run("INSERT INTO audit VALUES (?, ?, ?, ?, ?)", *row)
 
-    def events(self, name: str | None = None, limit: int = 50) -> list[Event]:
-        """The latest, oldest first."""
-        query = "SELECT * FROM audit WHERE name = coalesce(?, name) ORDER BY rowid DESC LIMIT ?"
-        return [Event(*row) for row in reversed(self._db.run(query, name, limit))]
+    def events(
+        self, name: str | None = None, limit: int = 50, skip: int = 0, holding: str = ""
+    ) -> list[Event]:
+        """The latest but `skip` of those whose text holds some words, oldest first."""
+        query = (
+            "SELECT * FROM audit WHERE name = coalesce(?, name) "
+            "AND instr(lower(actor || ' ' || action || ' ' || name || ' ' || detail), lower(?)) "
+            "ORDER BY rowid DESC LIMIT ? OFFSET ?"
+        )
+        return [Event(*row) for row in reversed(self._db.run(query, name, holding, limit, skip))]
 
 
-def model_plan(rollouts: Iterable[Rollout], pins: dict[str, str]) -> ModelPlan:
+def model_plan(
+    rollouts: Iterable[Rollout], pins: dict[str, str], removals: Iterable[Removal] = ()
+) -> ModelPlan:
     """One name's part of the plan, from its rollouts, newest first."""
     rules: list[Rule] = []
     complete: list[Rule] = []
-    withdrawn = []
+    withdrawn: dict[bool, dict[str, None]] = {True: {}, False: {}}  # by whether rolled back
     for rollout in rollouts:
         rule = rollout.rule
-        if rollout.state in WITHDRAWN:
-            withdrawn.append(rollout.release)
+        if rollout.state in ENDED_BADLY:
+            if rollout.withdraws:
+                withdrawn[rollout.state == "rolled back"][rollout.release] = None
         elif not any(
-            covers(newer, rule) and {*newer.unable} <= {*rule.unable} for newer in complete
+            covers(newer, rule)
+            and {*newer.unable} <= {*rule.unable}
+            and newer.removals >= rule.removals
+            for newer in complete
         ):
             rules.append(rule)
             if rollout.state == "completed":
                 complete.append(rule)
-    return ModelPlan(tuple(rules), pins, tuple(withdrawn[:_MOST_WITHDRAWN]))
+    latest = (release for kind in withdrawn.values() for release in [*kind][:_MOST_WITHDRAWN])
+    return ModelPlan(tuple(rules), pins, tuple(latest), tuple(removals))
 
 
 def covers(newer: Rule, older: Rule) -> bool:

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import uvicorn
 from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.exceptions import HTTPException
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
@@ -35,12 +34,9 @@ def make_app(folder: Path, loopback: bool, messages: Mapping[str, int]) -> Guard
         Route("/metrics", views.metrics),
         Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
     ]
-    app = Starlette(routes=routes, exception_handlers={EdgeqError: _explain})
+    handlers = {EdgeqError: views.explain, HTTPException: views.explain}
+    app = Starlette(routes=routes, exception_handlers=handlers)
     return Guard(app, web_token(folder), loopback)
-
-
-def _explain(request: Request, error: Exception) -> Response:
-    return PlainTextResponse(str(error), 400 if isinstance(error, UsageError) else 503)
 
 
 @contextmanager

@@ -1,17 +1,18 @@
-"""Where to draw: values to coordinates, for the SVG in the templates."""
+"""What the pages' charts and their tables show."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import floor, log10
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict, TypeVar
 
 from edgeq.chart_scale import Scale
 from edgeq.fleet.status import formatting
 from edgeq.fleet.status.values import DeviceStatus, ReleaseStatus
-from edgeq.fleet.storage.history import Period
+from edgeq.fleet.storage.history import Period, Tally
 from edgeq.quality.speed.latency import Histogram
 
-MOST_SERIES = 8
+_MOST_BOARD_TYPES = 8
+_K = TypeVar("_K")
 
 
 def latency_axis(values: Iterable[float | None]) -> Scale:
@@ -36,7 +37,7 @@ def board_health(devices: Iterable[DeviceStatus]) -> list[tuple[str, Counter[str
     for each in devices:
         state = "offline" if not each.online else "troubled" if each.problems else "well"
         counts[each.board][state] += 1
-    return sorted(counts.items(), key=lambda item: -item[1].total())[:MOST_SERIES]
+    return sorted(counts.items(), key=lambda item: -item[1].total())[:_MOST_BOARD_TYPES]
 
 
 class ReleaseChart(NamedTuple):
@@ -50,7 +51,7 @@ class ReleaseChart(NamedTuple):
 
 def comparisons(releases: Iterable[ReleaseStatus]) -> list[ReleaseChart]:
     by_name = defaultdict(list)
-    for row in sorted(releases, key=lambda row: -row.devices)[:100]:
+    for row in sorted(releases, key=lambda row: -row.devices)[:500]:
         by_name[row.name].append(row)
     charts = []
     for name, rows in sorted(by_name.items()):
@@ -63,40 +64,54 @@ def comparisons(releases: Iterable[ReleaseStatus]) -> list[ReleaseChart]:
     return charts
 
 
-class Timeline(NamedTuple):
-    axis: Scale
-    times: Scale
-    series: dict[str, list[tuple[float, float]]]  # by legend, points from 0 to 100
+class Series(TypedDict):
+    release: int
+    y: list[float | None]  # None leaves a gap
 
 
-def timelines(periods: Sequence[Period], numbers: Mapping[str, int]) -> dict[str, Timeline]:
-    """Median latency and live accuracy over time, for the latest releases and board types."""
-    if not periods:
-        return {}
-    start, end = periods[0].start, max(periods[-1].start, periods[0].start + 300)
-    form = slice(11, 16) if end - start <= 24 * 3600 else slice(5, 10)
-    marks = sorted({start + (end - start) * quarter / 4 for quarter in range(5)})
-    times = Scale(start, end, [(mark, formatting.moment(mark)[form]) for mark in marks])
-    charts = {}
-    for title, make_axis, values in (
-        ("Median latency", latency_axis, [p.tally.latency.percentile_ms(50) for p in periods]),
-        ("Accuracy on labels from apps", accuracy_axis, [p.tally.accuracy for p in periods]),
-    ):
-        axis, series = make_axis(values), defaultdict(list)
-        for period, value in zip(periods, values, strict=True):
-            if value is not None:
-                legend = f"{formatting.number(numbers.get(period.release))} on {period.board}"
-                series[legend].append((times(period.start), axis(value)))
-        if latest := sorted(series, key=lambda legend: series[legend][-1][0])[-MOST_SERIES:]:
-            charts[title] = Timeline(axis, times, {name: series[name] for name in sorted(latest)})
-    return charts
+class Plot(TypedDict):
+    """What static/plots.js draws."""
+
+    x_unit: str
+    y_unit: str
+    x: list[float]
+    series: list[Series]
 
 
-def distribution(histogram: Histogram) -> tuple[Scale, list[tuple[float, float]]]:
-    """A latency axis, and each bucket's place on it and height from 0 to 100."""
-    buckets = histogram.buckets()
-    axis = latency_axis(middle for middle, _ in buckets)
-    tallest = max((count for _, count in buckets), default=1)
-    return axis, [
-        (axis(middle), max(round(100 * count / tallest, 1), 1)) for middle, count in buckets
+def _sums(parts: Iterable[tuple[_K, Tally]]) -> dict[_K, Tally]:
+    groups = defaultdict(list)
+    for key, tally in parts:
+        groups[key].append(tally)
+    return {key: Tally.sum(tallies) for key, tallies in groups.items()}
+
+
+def totals(periods: Sequence[Period], numbers: Mapping[str, int]) -> dict[tuple[int, str], Tally]:
+    """By release, the newest first, and type of board."""
+    sums = _sums(((numbers.get(p.release, 0), p.board), p.tally) for p in periods)
+    return {key: sums[key] for key in sorted(sums, key=lambda key: (-key[0], key[1]))}
+
+
+def timelines(
+    periods: Sequence[Period], numbers: Mapping[str, int], span: int, now: float
+) -> dict[str, Plot]:
+    """By title, a line for each release, up to now."""
+    sums = _sums(((numbers.get(p.release, 0), p.start), p.tally) for p in periods)
+    times = range(min((p.start for p in periods), default=int(now)) - span, int(now) + span, span)
+    measures: list[tuple[str, str, Callable[[Tally], float | None]]] = [
+        ("Median latency", "ms", lambda tally: tally.latency.percentile_ms(50)),
+        ("99th percentile of latency", "ms", lambda tally: tally.latency.percentile_ms(99)),
+        ("Accuracy on labels from apps", "share", lambda tally: tally.accuracy),
     ]
+    plots = {}
+    for title, unit, measure in measures:
+        values = {key: y for key, tally in sums.items() if (y := measure(tally)) is not None}
+        if releases := sorted({release for release, _ in values}):
+            series = [Series(release=n, y=[values.get((n, x)) for x in times]) for n in releases]
+            plots[title] = Plot(x_unit="time", y_unit=unit, x=list(times), series=series)
+    return plots
+
+
+def distribution(histogram: Histogram, release: int | None) -> Plot:
+    buckets = histogram.buckets()
+    series = Series(release=release or 0, y=[count for _, count in buckets])
+    return Plot(x_unit="ms", y_unit="calls", x=[ms for ms, _ in buckets], series=[series])

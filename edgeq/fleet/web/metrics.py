@@ -24,10 +24,14 @@ class FleetMetrics(Collector):
             received.add_metric([kind], count)
         yield received
         yield _gauge("broker_connected", "1 if connected.", [], [((), status.server.connected)])
+        yield _gauge(
+            "server_writing", "1 if it can record what it hears.", [], [((), status.server.writing)]
+        )
         yield _gauge("warnings", "Such as a near expiry.", [], [((), len(status.warnings))])
 
         boards = _capped(device.board for device in status.devices)
-        states = ((boards[d.board], "online" if d.online else "offline") for d in status.devices)
+        absent = "offline" if status.server.connected else "unknown"
+        states = ((boards[d.board], "online" if d.online else absent) for d in status.devices)
         yield _gauge("devices", "Known devices.", ["board", "state"], Counter(states).items())
         codes = [c for d in status.devices if d.online for c in {p.code for p in d.problems}]
         capped = _capped(codes)

@@ -12,8 +12,10 @@ from msgspec.structs import asdict
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
 
+from edgeq.errors import UsageError
+from edgeq.fleet.rollouts.rollout import ENDED_BADLY
 from edgeq.fleet.status import formatting
 from edgeq.fleet.status.gather import device_status, fleet_status
 from edgeq.fleet.status.values import DeviceStatus, FleetStatus, Latency
@@ -23,9 +25,10 @@ from edgeq.fleet.storage.history import History, Period
 from edgeq.fleet.storage.ledger import Ledger
 from edgeq.fleet.web import charts
 from edgeq.fleet.web.metrics import FleetMetrics
-from edgeq.ota.plan import Device, matches, parse_selector
+from edgeq.fleet.web.search import STATES, Search
 
-PAGE = 100
+PAGE = 100  # devices
+EVENTS = 500  # on a page
 SPANS = {"day": 300, "month": 3600, "years": 24 * 3600}
 
 
@@ -42,13 +45,13 @@ class Views:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        self._templates.globals["say"] = formatting
+        self._templates.globals.update(say=formatting, ended_badly=ENDED_BADLY)
 
     def overview(self, request: Request) -> Response:
         status = self._status()
         return self._page(
             "overview",
-            status=status,
+            status,
             online=sum(device.online for device in status.devices),
             troubled=sum(device.online and bool(device.problems) for device in status.devices),
             boards=charts.board_health(status.devices),
@@ -57,45 +60,74 @@ class Views:
         )
 
     def devices(self, request: Request) -> Response:
-        found, page = self._find(request)
-        shown = sorted(found, key=formatting.urgency)[page * PAGE : (page + 1) * PAGE]
-        pages = -(-len(found) // PAGE)
-        query = request.query_params.get("q", "")
+        search, page, status = _search(request), _page_number(request), self._status()
+        found, warnings = search.find(status.devices)
         return self._page(
-            "devices", devices=shown, found=len(found), page=page, pages=pages, q=query
+            "devices",
+            status,
+            devices=sorted(found, key=formatting.urgency)[page * PAGE : (page + 1) * PAGE],
+            found=len(found),
+            warnings=warnings,
+            search=search,
+            states=STATES,
+            page=page,
+            more=len(found) > (page + 1) * PAGE,
         )
 
     def device(self, request: Request) -> Response:
         device, record = self._device(request)
-        latencies = {name: record.latency(name) for name in device.models}
-        plots = {name: charts.distribution(each) for name, each in latencies.items() if each}
-        return self._page("device", device=device, plots=plots)
+        plots = {
+            name: charts.distribution(histogram, model.release)
+            for name, model in device.models.items()
+            if (histogram := record.latency(name)) and histogram.count
+        }
+        return self._page("device", self._status(), device=device, plots=plots)
 
     def model(self, request: Request) -> Response:
         name, status = request.path_params["name"], self._status()
+        over, board = request.query_params.get("over", "day"), request.query_params.get("board", "")
         periods, numbers = self._history(request)
+        chosen = [period for period in periods if board in ("", period.board)]
         return self._page(
             "model",
+            status,
             name=name,
-            over=request.query_params.get("over", "day"),
+            over=over,
             spans=SPANS,
-            rollouts=[rollout for rollout in status.rollouts if rollout.name == name],
+            board=board,
+            boards=sorted({period.board for period in periods}),
             comparisons=charts.comparisons(row for row in status.releases if row.name == name),
-            timelines=charts.timelines(periods, numbers),
+            totals=charts.totals(chosen, numbers),
+            timelines=charts.timelines(chosen, numbers, SPANS[over], status.time),
         )
 
     def audit(self, request: Request) -> Response:
+        words, page = request.query_params.get("q", "").strip(), _page_number(request)
         with Fleet(self._folder) as fleet:
-            events = Ledger(fleet.db).events(limit=500)
+            events = Ledger(fleet.db).events(None, EVENTS + 1, page * EVENTS, words)
+        shown, more = events[-EVENTS:], len(events) > EVENTS
         if request.url.path.startswith("/api/"):
-            return _json(events)
-        return self._page("audit", events=events[::-1])
+            return _json(shown)
+        return self._page(
+            "audit", self._status(), events=shown[::-1], q=words, page=page, more=more
+        )
+
+    def explain(self, request: Request, error: Exception) -> Response:
+        """An error, as a page with navigation unless a program asked."""
+        text, code = str(error), 400 if isinstance(error, UsageError) else 503
+        if isinstance(error, HTTPException):
+            text, code = error.detail, error.status_code
+        if request.url.path.startswith(("/api/", "/metrics", "/static/")):
+            return PlainTextResponse(text, code)
+        page = self._page("error", None, message=text, search=_search(request))
+        page.status_code = code
+        return page
 
     def api_status(self, request: Request) -> Response:
         return _json(self._status())
 
     def api_devices(self, request: Request) -> Response:
-        found, page = self._find(request)
+        found, page = _search(request).find(self._status().devices)[0], _page_number(request)
         return _json({"found": len(found), "devices": found[page * PAGE : (page + 1) * PAGE]})
 
     def api_device(self, request: Request) -> Response:
@@ -125,20 +157,6 @@ class Views:
                 self._good_until = time.monotonic() + 10 * (time.thread_time() - began)
             return self._latest
 
-    def _find(self, request: Request) -> tuple[list[DeviceStatus], int]:
-        """The devices for `q`, which is a selector or part of an id, and the page asked for."""
-        query, page = (
-            request.query_params.get("q", "").strip(),
-            request.query_params.get("page", "0"),
-        )
-        if not (page.isdecimal() and len(page) < 9):
-            raise HTTPException(400, "page is a number, from 0.")
-        devices = self._status().devices
-        if "=" in query:
-            selector = parse_selector(query)
-            return [d for d in devices if matches(selector, Device(d.id, d.labels, ""))], int(page)
-        return [device for device in devices if query.lower() in device.id.lower()], int(page)
-
     def _device(self, request: Request) -> tuple[DeviceStatus, DeviceRecord]:
         id = request.path_params["id"]
         with Fleet(self._folder) as fleet:
@@ -156,8 +174,20 @@ class Views:
                 raise HTTPException(404, "This fleet has no such model.")
             return History(fleet.db).read(span, name), numbers
 
-    def _page(self, template: str, **values: Any) -> Response:
+    def _page(self, template: str, status: FleetStatus | None, **values: Any) -> Response:
+        values |= {"status": status, "age": round(time.time() - status.time) if status else 0}
         return HTMLResponse(self._templates.get_template(f"{template}.html").render(values))
+
+
+def _search(request: Request) -> Search:
+    return Search(*(request.query_params.get(field, "").strip() for field in Search._fields))
+
+
+def _page_number(request: Request) -> int:
+    page = request.query_params.get("page", "0")
+    if not (page.isdecimal() and len(page) < 9):
+        raise HTTPException(400, "page is a number, from 0.")
+    return int(page)
 
 
 def _json(value: object) -> Response:

@@ -1,20 +1,50 @@
-// Keeps the page current by fetching it again and swapping its main part.
+// Keeps the page current, and says so in a notice when it is not.
 
-async function refresh() {
-  if (!document.hidden && document.getSelection().isCollapsed) {
-    const stale = document.getElementById("stale");
-    try {
-      // Built from parts, since fetch refuses a URL that holds a login.
-      const response = await fetch(location.origin + location.pathname + location.search);
-      const page = new DOMParser().parseFromString(await response.text(), "text/html");
-      const [shown, fresh] = [document, page].map((each) => each.querySelector("main"));
-      if (fresh.innerHTML !== shown.innerHTML) shown.replaceWith(fresh);
-      stale.hidden = true;
-    } catch {
-      stale.hidden = false;
-    }
+import { drawPlots } from "./plots.js";
+
+const EVERY = 2000, OLD_AFTER = 6000, GIVE_UP_AFTER = 10000; // milliseconds
+const main = document.querySelector("main"), notice = document.getElementById("stale");
+let updated = Date.now(), failed = false;
+
+const selecting = () => !document.getSelection().isCollapsed;
+
+function morph(shown, fresh) {
+  if (shown.dataset?.plot && fresh.dataset?.plot) {
+    shown.dataset.plot = fresh.dataset.plot;
+    return false; // what is inside is uPlot's
   }
-  setTimeout(refresh, 2000);
+  return shown.nodeName !== "FORM"; // somebody may be typing
 }
 
-setTimeout(refresh, 2000);
+async function refresh() {
+  if (!document.hidden) {
+    try {
+      // Built from parts, since fetch refuses a URL that holds a login.
+      const url = location.origin + location.pathname + location.search;
+      const response = await fetch(url, { signal: AbortSignal.timeout(GIVE_UP_AFTER) });
+      const page = new DOMParser().parseFromString(await response.text(), "text/html");
+      const fresh = page.querySelector("main[data-age]"); // a proxy's error page has none
+      failed = !fresh;
+      if (fresh && !selecting()) {
+        Idiomorph.morph(main, fresh, { callbacks: { beforeNodeMorphed: morph } });
+        drawPlots();
+        updated = Date.now();
+      }
+    } catch {
+      failed = true;
+    }
+  }
+  setTimeout(refresh, EVERY);
+}
+
+function showAge() {
+  const waited = Date.now() - updated, seconds = Math.round(waited / 1000 + +main.dataset.age);
+  const age = seconds < 120 ? `${seconds} s` : `${Math.round(seconds / 60)} min`;
+  const why = selecting() && !failed ? "Updates wait while text is selected" : "The server is not answering";
+  notice.hidden = !failed && waited < OLD_AFTER;
+  notice.textContent = `${why}. What you see is ${age} old.`;
+}
+
+drawPlots();
+setTimeout(refresh, EVERY);
+setInterval(showAge, 500);
