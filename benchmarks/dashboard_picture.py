@@ -11,6 +11,7 @@ import random
 import shutil
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import msgspec
@@ -58,7 +59,9 @@ def stage(fleet: LocalFleet, swarm: Swarm) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("picture", type=Path)
-    parser.add_argument("--all-pages", type=Path, help="Also save the other pages here.")
+    parser.add_argument(
+        "--all-pages", type=Path, help="Also save every page here, wide and narrow."
+    )
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as home, sync_playwright() as driver:
         os.environ["EDGEQ_KEYS"] = f"{home}/keys"
@@ -72,10 +75,11 @@ def main() -> None:
                 page = browser.new_page(viewport={"width": 1280, "height": 900})
                 page.goto(url)
                 page.screenshot(path=given.picture)
-                others = ("devices", "devices/cam-0001", "models/fashion", "audit")
-                for path in others if given.all_pages else ():
+                paths = ("", "devices", "devices/cam-0001", "models/fashion", "audit")
+                for path, width in product(paths if given.all_pages else (), (1280, 390)):
+                    page.set_viewport_size({"width": width, "height": 1300})
                     page.goto(url + path)
-                    page.screenshot(path=given.all_pages / f"{path.replace('/', '-')}.png")
+                    page.screenshot(path=given.all_pages / f"{width}-{path.replace('/', '-')}.png")
 
 
 if __name__ == "__main__":

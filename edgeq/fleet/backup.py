@@ -25,7 +25,7 @@ from edgeq.fleet.security.keys import KeyRing
 from edgeq.fleet.security.provision import runs_access, write_shared_config
 from edgeq.fleet.security.second_copy import SecondCopy, read_second_copy
 from edgeq.fleet.security.signing import Signing
-from edgeq.fleet.storage.devices import forget_device
+from edgeq.fleet.storage.devices import enrolled, forget_device
 from edgeq.fleet.storage.folder import SETTINGS, Fleet
 from edgeq.fleet.storage.ledger import Ledger
 from edgeq.fleet.storage.server_lock import server_is_running
@@ -34,6 +34,7 @@ from edgeq.formats import require_known_json
 FORMAT = 1
 _HEAD = "backup.json"
 _PARTS = (SETTINGS, "agent.toml", "web-token", "keys/*", "broker/*", "files/[!.]*")
+_LEAD = 600  # versions run ahead of the clock while several are signed in a second
 Progress = Callable[[int, int], object]
 
 
@@ -111,6 +112,7 @@ def _unpack(backup: Path, folder: Path, progress: Progress) -> float:
 
 def _catch_up(fleet: Fleet, ring: KeyRing, taken: float) -> Iterator[str]:
     ledger, signing = Ledger(fleet.db), Signing(fleet, ring)
+    signing.lead = _LEAD
     ledger.note(
         "restored", detail=f"a backup of {time.strftime('%Y-%m-%d %H:%M', time.gmtime(taken))} UTC"
     )
@@ -131,7 +133,7 @@ def _catch_up(fleet: Fleet, ring: KeyRing, taken: float) -> Iterator[str]:
     except UsageError as error:
         yield f"Boards refuse the plan until you run `edgeq keys renew`: {error}"
     try:
-        signing.signer("online")
+        signing.publish(ledger.plan(time.time()), time.time())
     except UsageError:
         yield "The online key was replaced after the backup. Run `edgeq keys rotate online`."
 
@@ -146,6 +148,8 @@ def _mend_logins(fleet: Fleet, copy: SecondCopy | None, taken: float) -> Iterato
             yield f"Enrolled since the backup, and let back in: {some(added, len(added), 50)}."
         if revoked := sorted(had.keys() - now.keys()):
             yield f"Revoked since the backup, and still out: {some(revoked, len(revoked), 50)}."
+        for device in set(added) - set(enrolled(fleet.db)):
+            fleet.db.put(f"labels/{device}", {})
         for device in revoked:
             forget_device(fleet.db, device)
     elif had:

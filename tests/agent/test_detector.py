@@ -86,6 +86,7 @@ def test_a_release_of_format_1_states_no_task_and_still_gives_classes(fleet, lab
             lineage_of(opened, "fashion", (), {}).source.release, task=None, score=None
         )
         first_fields = "format fleet name number variants samples labels limits probation"
+        release = replace(release, created=0)  # which an agent of 0.1 passes over
         assert msgspec.json.decode(write_release(release)).keys() <= set(first_fields.split())
         assert release.format == 1
         start_rollout(opened, Signing(opened, KeyRing.of_operator(opened.id, None)), release)

@@ -158,10 +158,15 @@ def test_a_wrong_clock_stops_installs_but_not_inference_and_heals(fleet, agent, 
     agent.environment["PYTHONPATH"] = f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"
     agent.start()
     agent.deploy(2, wait=False)
-    agent.until(lambda: {"expired", "untrusted"} <= problems(agent))
+    assert "Set the clock" in agent.await_phase("waiting")["reasons"][0][1]
+    assert "expired" in problems(agent)
     assert agent.number() == 1
     (tmp_path / "ahead").unlink()
     agent.until(lambda: agent.number() == 2 and not problems(agent))
+
+    (tmp_path / "ahead").touch()  # nor does it hold up going back
+    fleet.run("rollback", "fashion", "--wait")
+    assert agent.number() == 1
 
 
 @pytest.mark.broker

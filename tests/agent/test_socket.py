@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import stat
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -158,6 +159,27 @@ def test_mistakes_are_explained(agent, tmp_path):
 def test_a_bad_request_gets_an_error(agent, data):
     assert talk(agent, data)["error"]
     assert agent.number("batch") == 7
+
+
+IDLER = """
+import socket, sys
+held = [socket.socket(socket.AF_UNIX) for _ in range(400)]
+for sock in held:
+    sock.connect(sys.argv[1])
+    sock.sendall(sys.argv[2].encode())
+print(flush=True)
+input()
+"""
+
+
+@pytest.mark.parametrize("said", ["", '{"do": "connect", "model": "batch"}\n'])
+def test_one_apps_idle_connections_do_not_lock_out_another(agent, said):
+    command = [sys.executable, "-c", IDLER, agent.socket.name, said]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=agent.socket.parent, **pipes) as idler:
+        assert idler.stdout.readline() == b"\n"
+        assert agent.number("batch") == 7
+        idler.communicate(b"\n")
 
 
 def test_a_program_with_only_a_socket_and_json_can_call(agent):

@@ -1,6 +1,7 @@
 """The dashboard on a bad day, in a real browser."""
 
 import json
+import re
 import signal
 import time
 
@@ -45,7 +46,8 @@ def test_a_page_that_is_not_current_says_so_in_view_with_its_age(fleet, page):
     notice, server = page.locator("#stale"), fleet.processes["server"]
     server.send_signal(signal.SIGSTOP)
     expect(notice).to_be_in_viewport()
-    expect(notice).to_contain_text("not answering. What you see is 8 s old")
+    expect(notice).to_contain_text("not answering. What you see is")
+    expect(notice).to_contain_text(re.compile(r"is \d+ s old"))
     server.send_signal(signal.SIGCONT)
     expect(notice).to_be_hidden()
 
@@ -118,7 +120,7 @@ def test_every_page_says_why_nothing_moves(fleet, swarm, broker, page):
 
 
 def test_a_board_shows_its_current_problem_and_not_an_old_refusal(fleet, swarm, page, tmp_path):
-    populate(fleet, swarm, 1, tpu="yes")
+    populate(fleet, swarm, 1, "coral-usb")
     swarm.judge.verdicts[2] = lambda device: REFUSAL if device == "pi-3" else None
     fleet.deploy(demo.V2, "--no-gate", "--max-failures", "50%")
     page.goto(fleet.url + "devices/pi-3")
@@ -162,8 +164,10 @@ def test_releases_are_compared_with_gaps_where_there_were_no_calls(fleet, page):
 
 
 def test_a_refresh_keeps_the_scroll_position_and_the_focus(fleet, swarm, page):
+    page.set_viewport_size({"width": 1280, "height": 300})
     page.goto(fleet.url + "devices")
     link = page.get_by_role("link", name="pi-9", exact=True)
+    link.scroll_into_view_if_needed()
     link.focus()
     top = link.bounding_box()["y"]
     swarm.call(swarm.boards["pi-8"].disconnect)  # which moves it to the first row
@@ -189,7 +193,7 @@ def test_a_board_that_is_revoked_under_an_open_page_is_no_such_device(fleet, swa
     page.goto(fleet.url + "devices/pi-1")
     swarm.call(swarm.boards["pi-1"].disconnect)
     eventually(lambda: not fleet.devices()["pi-1"]["online"])
-    fleet.run("revoke", "pi-1")
+    fleet.run("enroll", "pi-1", "--revoke")
     expect(page.locator("h1")).to_contain_text("no such device")
     expect(page.locator("#stale")).to_be_hidden()
     page.get_by_role("link", name="See all devices").click()

@@ -134,7 +134,7 @@ def test_a_restore_lets_in_boards_enrolled_since_and_keeps_the_revoked_out(idle,
     idle.run("enroll", "old", "-o", tmp_path / "old.toml")
     idle.run("backup", "-o", tmp_path / "backup")
     idle.run("enroll", "new", "-o", tmp_path / "new.toml")
-    idle.run("revoke", "old")
+    idle.run("enroll", "old", "--revoke")
     said = idle.run("restore", tmp_path / "backup", "--listen", 0)
     assert "let back in: new" in said and "still out: old" in said
     assert idle.status()["never_connected"] == ["new"]
@@ -160,7 +160,7 @@ def test_a_server_that_cannot_write_says_so_and_calls_no_board_online(fleet, swa
 
 
 def test_the_embedded_broker_takes_300_boards_at_once(tmp_path):
-    with LocalFleet(tmp_path, None, "--anonymous") as fleet:
+    with LocalFleet(tmp_path) as fleet:
         fleet.start_server(process=True)
         with swarm_of(fleet) as swarm:
             populate(fleet, swarm, 300)

@@ -37,6 +37,8 @@ class Published(Struct, frozen=True):
 class Signing:
     """Call what writes inside a transaction of the fleet's database."""
 
+    lead = 0  # seconds by which new versions are ahead of the clock
+
     def __init__(self, fleet: Fleet, keys: KeyRing | None = None) -> None:
         self._db = fleet.db
         self.operator = keys or KeyRing.of_operator(fleet.id)
@@ -76,7 +78,7 @@ class Signing:
             for each in releases
         }
         last = self._targets()
-        version = _next(last.version if last else 0)
+        version = self._next(last.version if last else 0)
         targets = Targets(version, expires=self._expiry("release"), targets=files)
         if removals := Ledger(self._db).removals():
             targets.unrecognized_fields["removals"] = msgspec.to_builtins(removals)
@@ -117,7 +119,7 @@ class Signing:
         if last and last.content == content and 0 <= now - last.time < _RENEW_AFTER:
             return last
 
-        serial, expires = _next(last.serial if last else 0), _moment(now + LIFETIME["online"])
+        serial, expires = self._next(last.serial if last else 0), _moment(now + LIFETIME["online"])
         signer = self.signer("online")
         meta = {
             "targets.json": MetaFile(Metadata.from_bytes(targets.encode()).signed.version),
@@ -145,6 +147,9 @@ class Signing:
         document = self._db.get("targets", str)
         return Metadata[Targets].from_bytes(document.encode()).signed if document else None
 
+    def _next(self, version: int) -> int:
+        return max(version + 1, int(time.time()) + self.lead)
+
     def _expiry(self, role: Role) -> datetime:
         """A new expiry, noted where `status` finds it without reading the metadata."""
         end = time.time() + LIFETIME[role]
@@ -165,10 +170,6 @@ def _sign(content: Root | Targets | Snapshot | Timestamp, *signers: Signer) -> s
     for signer in signers:
         metadata.sign(signer, append=True)
     return metadata.to_bytes().decode()
-
-
-def _next(version: int) -> int:
-    return max(version + 1, int(time.time()))
 
 
 def _moment(seconds: float) -> datetime:

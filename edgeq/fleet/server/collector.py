@@ -90,12 +90,18 @@ class Collector:
         self.replies += [(device, Ask("state")) for device in unheard]
 
     def forget_unsaved(self) -> None:
-        """After a failed write. The devices repeat what they have had no reply to."""
+        """After a failed write. The devices repeat what they have had no reply to.
+
+        One that has left cannot, so that is kept.
+        """
         self._history = History(self._db)
+        left = [id for id, record in self._changed.items() if not record.online]
         for unsaved in (self._changed, self._new_profiles, self.replies, self.plans):
             unsaved.clear()
         with suppress(EdgeqError):
             self.devices, self._profiles = load_devices(self._db), set(load_profiles(self._db))
+            for record in filter(None, map(self._open, left)):
+                record.online = False
 
     def mark_silent(self, now: float, listening_since: float) -> None:
         before = now - OFFLINE_AFTER

@@ -103,7 +103,17 @@ class _PacketReader(StreamReaderAdapter):  # type: ignore[misc]
         return data
 
 
+class _Subscriptions(dict[str, list[Any]]):
+    def items(self) -> Any:
+        """A copy, since amqtt awaits while it goes through them, and boards join meanwhile."""
+        return [(topic, list(sessions)) for topic, sessions in super().items()]
+
+
 class _Broker(Amqtt):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._subscriptions = _Subscriptions()
+
     async def stream_connected(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, listener_name: str
     ) -> None:
