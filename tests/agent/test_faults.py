@@ -159,7 +159,7 @@ def test_a_wrong_clock_stops_installs_but_not_inference_and_heals(fleet, agent, 
     agent.start()
     agent.deploy(2, wait=False)
     assert "Set the clock" in agent.await_phase("waiting")["reasons"][0][1]
-    assert "expired" in problems(agent)
+    agent.until(lambda: "expired" in problems(agent))
     assert agent.number() == 1
     (tmp_path / "ahead").unlink()
     agent.until(lambda: agent.number() == 2 and not problems(agent))

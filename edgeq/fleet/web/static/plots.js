@@ -22,6 +22,7 @@ function axis(unit, more) {
 function options(plot, width) {
   const timed = plot.x_unit === "time";
   const dates = (_, marks) => marks.map((mark) => UNITS.time(mark).split(" ").reverse().join(" UTC\n"));
+  const roundMarks = (_, marks) => marks.map((mark) => (/^[125]/.test(mark.toExponential(0)) ? mark : null));
   const look = timed ? { points: { show: true, size: 5 } } : { points: { show: false }, paths: uPlot.paths.bars() };
   return {
     width,
@@ -33,7 +34,7 @@ function options(plot, width) {
       x: timed ? {} : { time: false, distr: 3 },
       y: { range: (_, low, high) => (plot.y_unit === "share" ? [Math.max(low - 0.02, 0), 1] : [0, 1.1 * high]) },
     },
-    axes: [axis(plot.x_unit, timed ? { values: dates, space: 90 } : { space: 60 }), axis(plot.y_unit, { size: 66 })],
+    axes: [axis(plot.x_unit, timed ? { values: dates, space: 90 } : { filter: roundMarks }), axis(plot.y_unit, { size: 66 })],
     series: [
       { label: timed ? "UTC" : "Latency", value: writer(plot.x_unit) },
       ...plot.series.map(({ release }) => {
