@@ -39,7 +39,7 @@ def milliseconds(call, *arguments):
 
 def command(model, photo):
     words = [sys.executable, "-m", "edgeq", "run", model, photo]
-    subprocess.run(words, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(words, check=True, capture_output=True)
 
 
 def live(agent, broker, name, image):
