@@ -102,7 +102,7 @@ def test_a_model_that_fails_only_on_some_inputs_passes_its_trial():
 
 
 def test_auto_goes_on_when_the_compiler_fails(monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise edgeq.EdgeqError("the compiler failed: exit status -9.")
 
     monkeypatch.setattr("edgeq.runtime.native.runner.load", fail)

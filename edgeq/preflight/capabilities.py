@@ -6,7 +6,6 @@ import msgspec
 
 FORMAT = 1
 OWN_KERNELS = ("native", "numpy")
-EDGETPU_OPERATOR = "edgetpu-custom-op"
 DETECTION_OPERATOR = "TFLite_Detection_PostProcess"
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import msgspec
 
+from edgeq.preflight import EDGETPU_OPERATOR
 from edgeq.preflight.capabilities import (
     DETECTION_OPERATOR,
-    EDGETPU_OPERATOR,
     FORMAT,
     BackendProfile,
     Capabilities,

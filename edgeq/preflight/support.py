@@ -8,7 +8,8 @@ from edgeq.model.cost import activation_bytes, weight_bytes
 from edgeq.model.graph import Graph, Operator, Tensor
 from edgeq.model.notation import FLOATS, QuantizedType, parse_type, quantized_type, storage_name
 from edgeq.model.schema import OPERATOR_NUMBERS
-from edgeq.preflight.capabilities import EDGETPU_OPERATOR, OWN_KERNELS, BackendProfile
+from edgeq.preflight import EDGETPU_OPERATOR
+from edgeq.preflight.capabilities import OWN_KERNELS, BackendProfile
 from edgeq.preflight.features import check_feature
 from edgeq.preflight.report import error
 from edgeq.preflight.versions import LITERT_2_4, newest_version

@@ -164,6 +164,7 @@ def test_a_wrong_clock_stops_installs_but_not_inference_and_heals(fleet, agent, 
     (tmp_path / "ahead").unlink()
     agent.until(lambda: agent.number() == 2 and not problems(agent))
 
+    agent.until(lambda: fleet.status()["rollouts"][0]["state"] == "completed")
     (tmp_path / "ahead").touch()  # nor does it hold up going back
     fleet.run("rollback", "fashion", "--wait")
     assert agent.number() == 1

@@ -238,7 +238,9 @@ def test_the_agent_has_no_numpy_and_a_worker_only_its_own_backend(agent):
     assert "numpy" not in libraries(agent.process.pid)
     backends = [m["serving"]["backend"] for m in agent.models().values()]
     workers = list(map(libraries, agent.workers()))
-    assert len(workers) == 4 and not any("llvmlite" in each for each in workers)
+    assert len(workers) == 4 and not any(
+        "llvmlite" in each or "msgspec" in each for each in workers
+    )
     with_vendor = sum("ai_edge_litert" in each or "tflite_runtime" in each for each in workers)
     assert with_vendor == backends.count("tflite")
 

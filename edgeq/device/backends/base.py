@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from edgeq.errors import Finding
-from edgeq.preflight.capabilities import BackendProfile, Capabilities
 
 if TYPE_CHECKING:
+    from edgeq.preflight.capabilities import BackendProfile, Capabilities
     from edgeq.runtime.runner import Runner
 
 CPU = "cpu"  # the kind of an ordinary .tflite file
@@ -29,7 +29,7 @@ class Backend(ABC):
     least_patience = 0.0  # seconds that a call may always take
 
     @abstractmethod
-    def profile(self, tested: bool = True, refresh: bool = False) -> BackendProfile:
+    def profile(self, tested: bool = True, refresh: bool = False) -> "BackendProfile":
         """What it accepts, or why it is not to be had. Untested, it may be taken on trust."""
 
     @abstractmethod
@@ -48,7 +48,7 @@ class Backend(ABC):
         """A cheap look at its hardware. When this changes, the board is probed again."""
         return None
 
-    def device_capabilities(self, **settings: Any) -> Capabilities | None:
+    def device_capabilities(self, **settings: Any) -> "Capabilities | None":
         """For one that `is_device`."""
         return None
 

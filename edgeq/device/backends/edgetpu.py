@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 from edgeq.device.backends import tflite
 from edgeq.device.backends.base import Backend
-from edgeq.preflight.capabilities import EDGETPU_OPERATOR, BackendProfile
-from edgeq.preflight.profiles import edgetpu_profile
+from edgeq.preflight import EDGETPU_OPERATOR
 from edgeq.runtime.edgetpu import NoTpu, find_tpus
 
 if TYPE_CHECKING:
+    from edgeq.preflight.capabilities import BackendProfile
     from edgeq.runtime.runner import Runner
 
 
@@ -18,7 +18,9 @@ class EdgeTpuBackend(Backend):
     title, label, absent = "the Edge TPU", "tpu", NoTpu.code
     exclusive, standalone = True, "runtime/edgetpu.py"
 
-    def profile(self, tested: bool = True, refresh: bool = False) -> BackendProfile:
+    def profile(self, tested: bool = True, refresh: bool = False) -> "BackendProfile":
+        from edgeq.preflight.profiles import edgetpu_profile
+
         return edgetpu_profile(tflite.BACKEND.profile(refresh=refresh) if find_tpus() else None)
 
     def open(self, model: bytes, threads: int = 1, **settings: Any) -> "Runner":

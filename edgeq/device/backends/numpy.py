@@ -3,18 +3,19 @@
 from typing import TYPE_CHECKING, Any
 
 from edgeq.device.backends.base import Backend
-from edgeq.device.self_test import tested_own
-from edgeq.preflight.capabilities import BackendProfile
-from edgeq.preflight.profiles import own_profile
 
 if TYPE_CHECKING:
+    from edgeq.preflight.capabilities import BackendProfile
     from edgeq.runtime.runner import Runner
 
 
 class NumpyBackend(Backend):
     name, rank = "numpy", 40
 
-    def profile(self, tested: bool = True, refresh: bool = False) -> BackendProfile:
+    def profile(self, tested: bool = True, refresh: bool = False) -> "BackendProfile":
+        from edgeq.device.self_test import tested_own
+        from edgeq.preflight.profiles import own_profile
+
         declared = own_profile(self.name, "")
         return tested_own(declared, refresh) if tested else declared
 

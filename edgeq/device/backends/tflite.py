@@ -3,18 +3,19 @@
 from typing import TYPE_CHECKING, Any
 
 from edgeq.device.backends.base import Backend
-from edgeq.device.self_test import tested_vendor
 from edgeq.errors import Finding
-from edgeq.preflight.capabilities import BackendProfile
 
 if TYPE_CHECKING:
+    from edgeq.preflight.capabilities import BackendProfile
     from edgeq.runtime.runner import Runner
 
 
 class TFLiteBackend(Backend):
     name, rank, threaded = "tflite", 30, True
 
-    def profile(self, tested: bool = True, refresh: bool = False) -> BackendProfile:
+    def profile(self, tested: bool = True, refresh: bool = False) -> "BackendProfile":
+        from edgeq.device.self_test import tested_vendor
+
         return tested_vendor(refresh)
 
     def open(self, model: bytes, threads: int = 1, **settings: Any) -> "Runner":
