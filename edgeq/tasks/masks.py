@@ -136,7 +136,10 @@ class Masks(Task[Array]):
             classes, was, now, both, larger = (x[kept] for x in (classes, was, now, both, larger))
             size = np.log(larger / (_REGION * before.size)) / 2 + 1e-3
             shares = np.where(was >= now, [was, both], [both, now]) / larger
-            events.append((classes, signed(margin(shares).clip(-size, size), shares >= 0.5).T))
+            # A region that the other model only just lacks is no clear change, however large.
+            common = both / larger
+            reach = np.where(common < 0.5, np.minimum(size, -margin(common)), size)
+            events.append((classes, signed(margin(shares).clip(-reach, reach), shares >= 0.5).T))
             likenesses.append((both / (was + now - both))[(2 * both >= larger) & (classes > 0)])
         return Changes(Events.joined(events, 2), np.concatenate(likenesses))
 
