@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgeq.model.ending import Ending
+from edgeq.quality.gating.by_class import CLEAR
 from edgeq.quality.gating.gate import gate
 from edgeq.quality.gating.paired import sign_test
 from edgeq.quality.gating.recording import record
@@ -335,6 +336,16 @@ def test_a_small_region_of_a_mask_cannot_go_unnoticed():
         assert gate(lost, samples, baseline=old).outcome != "passed"
         assert gate(old, samples, baseline=old).outcome == "passed"
     assert unlabelled(frayed, old, 60).outcome == "passed"
+
+
+@pytest.mark.parametrize(("columns", "clear"), [(15, False), (2, True)])
+def test_a_large_region_has_changed_clearly_only_if_little_of_it_is_left(columns, clear):
+    whole, part = np.zeros((2, 32, 32), int)
+    whole[:8], part[:8, :columns] = 1, 1
+    runner = Scripted(np.eye(2)[whole[None]])
+    task = bind(TaskSpec("mask", "scores", 2), runner.inputs, runner.outputs)
+    old, new = task.compare([whole], [part]).events.margins[-1]
+    assert (old > 0 > new, old - new >= CLEAR) == (True, clear)
 
 
 class Smoother(Scripted):
