@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -15,7 +15,9 @@ from edgeq.model.normalisation import Normalisation
 from edgeq.model.spec import TensorSpec
 from edgeq.tasks.prediction import Prediction
 from edgeq.tasks.task import Call, Clues, Task
-from edgeq.tasks.usage import Usage, recognise
+
+if TYPE_CHECKING:
+    from edgeq.tasks.usage import Usage
 
 __all__ = ["Runner", "TensorSpec", "WrongInput", "checked_inputs"]
 
@@ -40,9 +42,11 @@ class Runner(ABC):
     @cached_property
     def task(self) -> Task[Any]:
         """From the tensors alone, unless `use` says more."""
+        from edgeq.tasks.usage import recognise  # a worker needs no task
+
         return recognise(Clues(self.inputs, self.outputs, labels=self.labels))
 
-    def use(self, usage: Usage) -> None:
+    def use(self, usage: "Usage") -> None:
         self.task, self.normalisation, self.labels = usage.task, usage.normalisation, usage.labels
 
     @abstractmethod
