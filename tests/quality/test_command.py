@@ -1,7 +1,6 @@
 """`edgeq test` on this machine."""
 
 import json
-import shutil
 from xml.etree import ElementTree
 
 import numpy as np
@@ -80,9 +79,7 @@ def test_the_baseline_can_have_its_own_normalisation():
     assert accuracy["baseline"] < 0.8 < accuracy["value"]
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_page_draws_the_samples_that_changed_most_and_keeps_names_as_text(tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
+def test_the_page_draws_the_samples_that_changed_most_and_keeps_names_as_text(tmp_path, page):
     names = "tomato", "<img src=x>lime", "plum"
     for name, bias in ("old", 0), ("new", [0, -9, 0]):
         (tmp_path / f"{name}.tflite").write_bytes(scenes.toy_yolo(bias=bias, names=names))
@@ -90,11 +87,9 @@ def test_the_page_draws_the_samples_that_changed_most_and_keeps_names_as_text(tm
     words = ["test", tmp_path / "new.tflite", "--baseline", tmp_path / "old.tflite"]
     words += ["--data", tmp_path / "set", "--backend", "numpy", "--html", tmp_path / "page.html"]
     assert CliRunner().invoke(main, list(map(str, words))).exit_code == 3
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.goto((tmp_path / "page.html").as_uri())
-        assert "answers of <img src=x>lime" in page.locator("table").first.inner_text()
-        widths = page.locator("img").evaluate_all("all => all.map(image => image.naturalWidth)")
-        assert len(widths) == 24 and min(widths) > 100
-        old, new = page.locator(".pair").first.locator("pre").all_inner_texts()
-        assert "lime" in old and "lime" not in new
+    page.goto((tmp_path / "page.html").as_uri())
+    assert "answers of <img src=x>lime" in page.locator("table").first.inner_text()
+    widths = page.locator("img").evaluate_all("all => all.map(image => image.naturalWidth)")
+    assert len(widths) == 24 and min(widths) > 100
+    old, new = page.locator(".pair").first.locator("pre").all_inner_texts()
+    assert "lime" in old and "lime" not in new

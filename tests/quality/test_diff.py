@@ -1,5 +1,4 @@
 import json
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -106,10 +105,7 @@ def test_a_float_input_is_judged_by_the_range_it_is_squeezed_into(tmp_path):
     assert (done.exit_code, "no layer in common" in done.stderr) == (2, True)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_page_plots_every_layer_and_keeps_names_as_text(tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
-
+def test_the_page_plots_every_layer_and_keeps_names_as_text(tmp_path, page):
     def marked_up(tensor):
         return replace(narrow(tensor), name=f"<img src=x>[/b]{tensor.name}")
 
@@ -117,13 +113,11 @@ def test_the_page_plots_every_layer_and_keeps_names_as_text(tmp_path):
         demo.FLOAT, rewritten(tmp_path / "m.tflite", marked_up), "--html", tmp_path / "d.html"
     )
     assert 'First layer that clips: CONV_2D #2 "<img src=x>[/b]conv2"' in done.stdout
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.goto((tmp_path / "d.html").as_uri())
-        assert page.locator("img").count() == 0
-        bars = page.get_by_role("img", name="Values clipped").locator("rect")
-        heights = [bar.bounding_box()["height"] for bar in bars.all()]
-        assert len(heights) == 11
-        assert heights[3] > 10 * heights[1]
-        bars.nth(3).click()
-        assert "<img src=x>[/b]conv2" in page.locator("tr.clips:target").inner_text()
+    page.goto((tmp_path / "d.html").as_uri())
+    assert page.locator("img").count() == 0
+    bars = page.get_by_role("img", name="Values clipped").locator("rect")
+    heights = [bar.bounding_box()["height"] for bar in bars.all()]
+    assert len(heights) == 11
+    assert heights[3] > 10 * heights[1]
+    bars.nth(3).click()
+    assert "<img src=x>[/b]conv2" in page.locator("tr.clips:target").inner_text()

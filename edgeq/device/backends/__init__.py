@@ -1,7 +1,7 @@
 """Every way to run a model, each described in one file. docs/extending.md says how to add one.
 
 These modules import no NumPy and no runtime until a model is opened, since the agent reads them.
-Nor do they import what probing needs until it is asked for, which saves each worker 2 MB.
+Nor do they import what probing needs until it is asked for, since no worker needs it.
 """
 
 import os

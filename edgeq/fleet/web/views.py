@@ -53,7 +53,7 @@ class Views:
             "overview",
             status,
             online=sum(device.online for device in status.devices),
-            troubled=sum(device.online and bool(device.problems) for device in status.devices),
+            troubled=sum(map(STATES["troubled"], status.devices)),
             boards=charts.board_health(status.devices),
             comparisons=charts.comparisons(status.releases),
             devices=sorted(status.devices, key=formatting.urgency)[:8],
